@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from fourier_act.catalogue.definition import FUNCTORS
-from fourier_act.core.op import COMPUTE_DTYPE, MAXOUT, ROWS_CENTERED, ROWS_SCALED, Op, Wanted
-from fourier_act.formulas import needs_seed, signature
+from fourier_act.contract.formulas import needs_seed, signature
+from fourier_act.contract.op import COMPUTE_DTYPE, MAXOUT, ROWS_CENTERED, ROWS_SCALED, Op, Wanted
 
 TOKENS, WIDTH = 256 * 197, 768
 FOURIER, RAF = Op("fourier", (2, 0), (1.0,)), Op("rational", (5, 4, 0))

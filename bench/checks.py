@@ -11,7 +11,7 @@ from torch.autograd.graph import Node
 import fourier_act as fa
 from bench import machine
 from bench.case import Case, Contender
-from fourier_act.formulas import plain
+from fourier_act.contract.formulas import plain
 
 # Of the whole tensor's norm. An eager peer rounds to 16 bits after every operator.
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-3, torch.float16: 0.1, torch.bfloat16: 0.1}

@@ -23,7 +23,7 @@ from bench.results import Table
 from bench.triton_code import Code
 from bench.writing import markdown
 from fourier_act.catalogue.definition import FUNCTORS
-from fourier_act.core.op import MAXOUT
+from fourier_act.contract.op import MAXOUT
 
 RESULT = Path(__file__).parent / "results" / "gpu-machine-code.md"
 H100, OTHER_TARGETS = "sm_90", ("sm_80", "sm_100", "gfx942")

@@ -207,7 +207,7 @@ def _target(target: dict[str, Any]) -> str:
 
 
 def sanitize(stage: Stage) -> None:
-    tests = [*PYTEST, "tests/test_gpu.py::test_each_path", "-k"]
+    tests = [*PYTEST, "tests/backends/test_gpu.py::test_each_path", "-k"]
     # PyTorch makes API calls that it expects to fail.
     flags = "--error-exitcode=99 --report-api-errors=no --target-processes=application-only"
     commands = {

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fourier_act.backends.interface import Backend, BackendUnavailable
-from fourier_act.core.op import Op
+from fourier_act.contract.op import Op
 
 __all__ = ["BACKENDS", "Backend", "BackendUnavailable", "backend_for", "load", "use_backend"]
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fourier_act.backends.layout import plan
-from fourier_act.core.op import Gradients, Op, Wanted, empty_gradients, empty_output
-from fourier_act.formulas.plain import column_sums
+from fourier_act.contract.formulas.plain import column_sums
+from fourier_act.contract.op import Gradients, Op, Wanted, empty_gradients, empty_output
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from fourier_act.core.op import Gradients, Op, Wanted
+from fourier_act.contract.op import Gradients, Op, Wanted
 
 
 class BackendUnavailable(RuntimeError):

@@ -6,7 +6,7 @@ from math import prod
 
 from torch import Tensor
 
-from fourier_act.core.op import MAXOUT, Op
+from fourier_act.contract.op import MAXOUT, Op
 
 # (outer, channels, inner, then the row strides of x, up and grad). A row is `channels * inner`
 # adjacent elements. This is a bare tuple because one is made for every call.

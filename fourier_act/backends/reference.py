@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fourier_act.backends.interface import Backend
-from fourier_act.core.op import COMPUTE_DTYPE, Gradients, Op, Wanted
-from fourier_act.formulas import plain
+from fourier_act.contract.formulas import plain
+from fourier_act.contract.op import COMPUTE_DTYPE, Gradients, Op, Wanted
 
 
 def _widen(tensor: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ from fourier_act.backends.fused import Fused
 from fourier_act.backends.interface import Backend, BackendUnavailable
 from fourier_act.backends.layout import Layout
 from fourier_act.catalogue.definition import FUNCTORS
-from fourier_act.core.op import MAXOUT, Op
-from fourier_act.formulas import philox, signature
+from fourier_act.contract.formulas import philox, signature
+from fourier_act.contract.op import MAXOUT, Op
 
 # Importing this module loads Triton, so only `backends.load` does.
 try:

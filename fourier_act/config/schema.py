@@ -24,9 +24,9 @@ from fourier_act.config.registry import (
     key_defaults,
 )
 from fourier_act.config.selection import KEYS, MODEL, NAME, WIDTH, canonical
+from fourier_act.contract.formulas.fourier import MAX_HARMONICS
+from fourier_act.contract.formulas.rational import MAX_DEGREE
 from fourier_act.curves.targets import NAMES as CURVES
-from fourier_act.formulas.fourier import MAX_HARMONICS
-from fourier_act.formulas.rational import MAX_DEGREE
 from fourier_act.modules.rational import TARGETS, VERSIONS
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fourier_act.catalogue.definition import Constant
-from fourier_act.formulas.fourier import MAX_HARMONICS
+from fourier_act.contract.formulas.fourier import MAX_HARMONICS
 
 Array = NDArray[np.float64]
 

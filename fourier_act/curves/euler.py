@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from fourier_act.backends import use_backend
+from fourier_act.contract.formulas.fourier import MAX_HARMONICS
 from fourier_act.curves.curve import Array, checked_omega
 from fourier_act.curves.targets import Target, callable_target, named_target
-from fourier_act.formulas.fourier import MAX_HARMONICS
 from fourier_act.modules.base import checked_integer
 
 Function = str | Callable[[Any], Any]

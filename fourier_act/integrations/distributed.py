@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fourier_act.core.distributed import is_distributed, is_fsdp_unit
-from fourier_act.core.distributed.local_shards import (
+from fourier_act.modules.base import Activation, activation_parameters
+from fourier_act.modules.maxout import Maxout
+from fourier_act.ops.distributed import is_distributed, is_fsdp_unit
+from fourier_act.ops.distributed.local_shards import (
     distributed_weight,
     splits_columns,
     with_placement,
 )
-from fourier_act.modules.base import Activation, activation_parameters
-from fourier_act.modules.maxout import Maxout
 
 __all__ = ["parallelize_activations", "shard_activations"]
 

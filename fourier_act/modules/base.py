@@ -8,10 +8,10 @@ from weakref import WeakKeyDictionary, ref
 import torch
 from torch import Tensor, nn
 
-from fourier_act.core.checks import check_dtype
-from fourier_act.core.distributed import ordinary_copy
-from fourier_act.core.op import COMPUTE_DTYPE, Op
-from fourier_act.core.router import activate
+from fourier_act.contract.checks import check_dtype
+from fourier_act.contract.op import COMPUTE_DTYPE, Op
+from fourier_act.ops.distributed import ordinary_copy
+from fourier_act.ops.router import activate
 
 AnyActivation = TypeVar("AnyActivation", bound="Activation")
 

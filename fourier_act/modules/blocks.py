@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fourier_act.core.checks import check_dropout, check_dtype
+from fourier_act.contract.checks import check_dropout, check_dtype
 from fourier_act.modules.base import checked_flag, checked_integer
 from fourier_act.modules.layers import check_activation
 from fourier_act.modules.mlp import feed_forward, gated_feed_forward

@@ -11,8 +11,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from fourier_act.backends import requested
-from fourier_act.core.op import COMPUTE_DTYPE
-from fourier_act.core.tensors import exporting
+from fourier_act.contract.op import COMPUTE_DTYPE
+from fourier_act.ops.tensors import exporting
 
 _WIDE = (torch.float32, torch.float64)
 

@@ -9,12 +9,12 @@ from torch.overrides import handle_torch_function
 
 from fourier_act.catalogue.definition import Definition
 from fourier_act.codegen import signatures
-from fourier_act.core.checks import check_floating
-from fourier_act.core.distributed import uniform
-from fourier_act.core.op import COMPUTE_DTYPE, ROWS_CENTERED, Op
-from fourier_act.core.router import activate
+from fourier_act.contract.checks import check_floating
+from fourier_act.contract.op import COMPUTE_DTYPE, ROWS_CENTERED, Op
 from fourier_act.modules.base import Activation, check_shape, checked_flag, checked_integer
 from fourier_act.modules.builtin import BUILTIN, stands_in
+from fourier_act.ops.distributed import uniform
+from fourier_act.ops.router import activate
 
 
 def _op(definition: Definition, values: dict[str, Any], axis: int, training: bool) -> Op:

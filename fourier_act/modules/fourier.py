@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from fourier_act.core.checks import check_floating
-from fourier_act.core.distributed import assign, whole
-from fourier_act.core.op import Op
-from fourier_act.core.router import activate
+from fourier_act.contract.checks import check_floating
+from fourier_act.contract.formulas.fourier import MAX_HARMONICS
+from fourier_act.contract.op import Op
 from fourier_act.curves.checkpoints import take_author_curve
 from fourier_act.curves.curve import (
     IMAGENET,
@@ -24,8 +23,9 @@ from fourier_act.curves.curve import (
 )
 from fourier_act.curves.euler import Function, expand, fourier_coefficients
 from fourier_act.curves.files import FilePath, read_curve, write_curve
-from fourier_act.formulas.fourier import MAX_HARMONICS
 from fourier_act.modules.base import Activation, check_shape, checked_flag, checked_integer
+from fourier_act.ops.distributed import assign, whole
+from fourier_act.ops.router import activate
 
 __all__ = ["FourierActivation", "fourier_coefficients"]
 

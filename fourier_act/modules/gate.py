@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function
 
-from fourier_act.core.checks import check_floating
-from fourier_act.core.op import COMPUTE_DTYPE, MAXOUT, Op
-from fourier_act.core.router import activate
-from fourier_act.core.tensors import in_memory, transforming
+from fourier_act.contract.checks import check_floating
+from fourier_act.contract.op import COMPUTE_DTYPE, MAXOUT, Op
 from fourier_act.modules.base import Activation
 from fourier_act.modules.layers import check_activation, is_fusable
+from fourier_act.ops.router import activate
+from fourier_act.ops.tensors import in_memory, transforming
 
 __all__ = ["gated"]
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
-from fourier_act.core.checks import check_dropout
+from fourier_act.contract.checks import check_dropout
 from fourier_act.modules.base import Activation
 from fourier_act.modules.elementwise import WithBuiltin
 

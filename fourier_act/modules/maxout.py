@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function
 
-from fourier_act.core.checks import check_dtype, check_floating
-from fourier_act.core.nested import split_last_axis
-from fourier_act.core.op import MAXOUT, Op
-from fourier_act.core.router import activate
+from fourier_act.contract.checks import check_dtype, check_floating
+from fourier_act.contract.op import MAXOUT, Op
 from fourier_act.modules.base import checked_integer
+from fourier_act.ops.nested import split_last_axis
+from fourier_act.ops.router import activate
 
 __all__ = ["Maxout"]
 

@@ -9,18 +9,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fourier_act.core import block
-from fourier_act.core.block import Projected
-from fourier_act.core.checks import check_floating
-from fourier_act.core.direct import in_row_major_order
-from fourier_act.core.distributed import is_distributed
-from fourier_act.core.distributed.local_shards import distributed_weight
-from fourier_act.core.dropout import dropout as fused_dropout
-from fourier_act.core.op import COMPUTE_DTYPE, Op
-from fourier_act.core.router import activate
-from fourier_act.core.tensors import dispatchable, exporting, transforming
+from fourier_act.contract.checks import check_floating
+from fourier_act.contract.op import COMPUTE_DTYPE, Op
 from fourier_act.modules import parallel
 from fourier_act.modules.layers import dropout_rate, is_fusable, is_ordinary, linear_parameters
+from fourier_act.ops import block
+from fourier_act.ops.block import Projected
+from fourier_act.ops.direct import in_row_major_order
+from fourier_act.ops.distributed import is_distributed
+from fourier_act.ops.distributed.local_shards import distributed_weight
+from fourier_act.ops.dropout import dropout as fused_dropout
+from fourier_act.ops.router import activate
+from fourier_act.ops.tensors import dispatchable, exporting, transforming
 
 Layer = Callable[[Tensor], Tensor]
 

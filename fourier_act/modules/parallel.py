@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
-from fourier_act.core.distributed import is_distributed
-from fourier_act.core.distributed.local_shards import with_placement
-from fourier_act.core.op import Op
-from fourier_act.core.router import activate, prepare
+from fourier_act.contract.op import Op
 from fourier_act.modules.base import Activation
 from fourier_act.modules.layers import dropout_rate, is_fusable
 from fourier_act.modules.maxout import Maxout
+from fourier_act.ops.distributed import is_distributed
+from fourier_act.ops.distributed.local_shards import with_placement
+from fourier_act.ops.router import activate, prepare
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -46,7 +46,7 @@ class Hidden:
             value = activate(self.op, self.x, self.table) * up
         if not self.local:
             return value
-        from fourier_act.core.distributed.sharded import local_columns
+        from fourier_act.ops.distributed.sharded import local_columns
 
         return local_columns(value)
 
@@ -74,7 +74,7 @@ def gated_feed_forward(
 
 def _output_seed(seed: Tensor, hidden: Any, output: Tensor) -> Tensor:
     """The ranks' outputs are replicas that need one mask, unless they were scattered by rows."""
-    from fourier_act.core.distributed.sharded import agreed, shard_seed
+    from fourier_act.ops.distributed.sharded import agreed, shard_seed
 
     mesh = hidden.device_mesh
     seed = agreed(seed, hidden)  # on every rank, though uneven shards may disagree on the rest

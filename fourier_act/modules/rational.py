@@ -5,12 +5,12 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from fourier_act.core.checks import check_floating
-from fourier_act.core.distributed import assign, uniform
-from fourier_act.core.op import COMPUTE_DTYPE, ROWS_SCALED, ROWS_UNCHANGED, Op
-from fourier_act.core.router import activate
-from fourier_act.formulas.rational import FORMS, MAX_DEGREE
+from fourier_act.contract.checks import check_floating
+from fourier_act.contract.formulas.rational import FORMS, MAX_DEGREE
+from fourier_act.contract.op import COMPUTE_DTYPE, ROWS_SCALED, ROWS_UNCHANGED, Op
 from fourier_act.modules.base import Activation, check_shape, checked_flag, checked_integer
+from fourier_act.ops.distributed import assign, uniform
+from fourier_act.ops.router import activate
 
 __all__ = ["RationalActivation"]
 

@@ -15,7 +15,7 @@ from scipy.optimize import least_squares
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fourier_act.catalogue import CATALOGUE
-from fourier_act.core.op import SCALED_BOUND
+from fourier_act.contract.op import SCALED_BOUND
 
 Array: TypeAlias = NDArray[np.float64]
 

@@ -15,7 +15,7 @@ from support.exact import check
 
 import fourier_act as fa
 from fourier_act import backends
-from fourier_act.core import autograd, router
+from fourier_act.ops import autograd, router
 
 WITHOUT_THE_LIBRARY = """
 import json, sys, warnings

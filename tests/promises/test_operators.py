@@ -9,8 +9,8 @@ from support.backends import each_fused_backend
 from support.cases import KINDS
 
 import fourier_act as fa
-from fourier_act.core.op import Op, Wanted
-from fourier_act.formulas import needs_seed
+from fourier_act.contract.formulas import needs_seed
+from fourier_act.contract.op import Op, Wanted
 
 SHAPE = (3, 4, 20)
 FOURIER = Op("fourier", (2, 0), (1.0,))

@@ -13,8 +13,8 @@ import torch
 import fourier_act as fa
 from fourier_act import backends
 from fourier_act.backends.reference import Reference
-from fourier_act.core.tensors import transforming
-from fourier_act.formulas import plain
+from fourier_act.contract.formulas import plain
+from fourier_act.ops.tensors import transforming
 
 HAS_GPU = torch.cuda.is_available()
 

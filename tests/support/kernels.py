@@ -4,7 +4,7 @@ import torch
 
 import fourier_act as fa
 from fourier_act import backends
-from fourier_act.core.op import Wanted
+from fourier_act.contract.op import Wanted
 
 
 def assert_close(name, found, exact, error):

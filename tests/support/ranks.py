@@ -17,7 +17,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fourier_act.core.distributed import whole
+from fourier_act.ops.distributed import whole
 
 RANKS = 2
 TESTS = Path(__file__).parents[1]

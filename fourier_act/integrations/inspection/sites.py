@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from fourier_act.core.op import COMPUTE_DTYPE
+from fourier_act.contract.op import COMPUTE_DTYPE
 from fourier_act.integrations.inspection.projections import projection_of
 from fourier_act.integrations.inspection.tracing import attributes, call_of, methods_using, trace
 from fourier_act.integrations.inspection.traits import FUNCTION_NAMES, Traits, is_ours, traits_of

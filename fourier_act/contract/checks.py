@@ -1,0 +1,105 @@
+"""Argument checks. Kernels take raw pointers, so nothing reaches one unchecked."""
+
+import torch
+from torch import Tensor
+
+from fourier_act.contract.formulas import needs_seed, signature
+from fourier_act.contract.op import COMPUTE_DTYPE, MAXOUT, ROWS_CENTERED, ROWS_SCALED, Op, Wanted
+
+
+def check_floating(name: str, tensor: object) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.dtype not in COMPUTE_DTYPE:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {tensor.dtype}")
+
+
+def check_dtype(dtype: torch.dtype | None) -> None:
+    if dtype is not None and dtype not in COMPUTE_DTYPE:
+        raise TypeError(f"dtype must be float16, bfloat16, float32 or float64, got {dtype}")
+
+
+def check_dropout(dropout: float) -> None:
+    if not 0 <= dropout <= 1:
+        raise ValueError(f"dropout must be from 0 to 1, got {dropout}")
+
+
+def _check_like(name: str, tensor: Tensor, shape: tuple[int, ...], x: Tensor) -> None:
+    check_floating(name, tensor)
+    if tensor.shape != shape or tensor.dtype != x.dtype or tensor.device != x.device:
+        raise ValueError(
+            f"{name} must have shape {tuple(shape)}, {x.dtype} and device {x.device}, "
+            f"got {tuple(tensor.shape)}, {tensor.dtype} and {tensor.device}"
+        )
+
+
+def check_operands(op: Op, x: Tensor, table: Tensor | None, up: Tensor | None) -> None:
+    """What a caller of a module or function can get wrong."""
+    if not isinstance(x, Tensor) or x.dtype not in COMPUTE_DTYPE:
+        check_floating("x", x)
+    if up is not None:
+        _check_like("up", up, x.shape, x)
+    if op.rows and x.dim() == 0:
+        raise ValueError("x must have a last axis to take row statistics over, got a 0-d tensor")
+    if table is None:
+        return
+    if table.device != x.device:
+        raise ValueError(
+            f"x is on device {x.device} and the activation's parameters are on {table.device}; "
+            "they must be on the same device"
+        )
+    if table.dim() == 2:
+        if not -x.dim() <= op.axis < x.dim():
+            raise ValueError(f"axis {op.axis} is out of range for x of shape {tuple(x.shape)}")
+        if x.shape[op.axis] != table.shape[0]:
+            raise ValueError(
+                f"x must have {table.shape[0]} channels on axis {op.axis}, "
+                f"got shape {tuple(x.shape)}"
+            )
+
+
+def check_call(
+    op: Op, x: Tensor, table: Tensor | None, up: Tensor | None, seed: Tensor | None
+) -> None:
+    """All that kernels assume, for a direct call of a registered op."""
+    check_operands(op, x, table, up)
+    check_dropout(op.dropout)
+    expected = signature(op)
+    if len(op.constants) != expected.constants:
+        raise ValueError(f"{op.functor} takes {expected.constants} constants, got {op.constants}")
+    if op.rows and (op.rows not in (ROWS_CENTERED, ROWS_SCALED) or op.rows != expected.rows):
+        raise ValueError(f"rows must be 0 or {expected.rows} for {op.functor}, got {op.rows}")
+    if table is None:
+        if expected.width:
+            raise ValueError(f"{op.functor} needs a table of {expected.width} parameters")
+    elif not 1 <= table.dim() <= 2 - bool(op.rows) or not 0 < table.shape[-1] == expected.width:
+        raise ValueError(
+            f"table must hold {expected.width} parameters for {op.functor}, shared or (without "
+            f"row statistics) per channel, got shape {tuple(table.shape)}"
+        )
+    elif table.dtype != COMPUTE_DTYPE[x.dtype]:
+        raise TypeError(f"table must be {COMPUTE_DTYPE[x.dtype]} for {x.dtype}, got {table.dtype}")
+    if needs_seed(op) != (seed is not None):
+        raise ValueError("seed must be given exactly when there is dropout or training noise")
+    if seed is not None and (seed.dtype, seed.shape, seed.device) != (torch.int64, (), x.device):
+        raise ValueError(f"seed must be a 0-d int64 tensor on {x.device}")
+    if op.functor == MAXOUT and (x.dim() < 2 or not x.shape[-2] or up is not None or op.dropout):
+        raise ValueError("maxout takes x of shape (..., pieces, dim), with no gate or dropout")
+
+
+def check_backward(
+    op: Op, x: Tensor, table: Tensor | None, up: Tensor | None, grad: Tensor, wanted: Wanted
+) -> None:
+    selects = op.functor == MAXOUT
+    _check_like("grad", grad, x.shape[:-2] + x.shape[-1:] if selects else x.shape, x)
+    possible = Wanted(
+        dx=True,
+        dtable=table is not None,
+        dup=up is not None,
+        value=not selects,
+        dx_sums=wanted.dx and x.dim() > 0 and not selects,
+        dup_sums=wanted.dup and x.dim() > 0,
+    )
+    for name, want, can in zip(Wanted._fields, wanted, possible, strict=True):
+        if want and not can:
+            raise ValueError(f"wanted asks for {name}, which this call does not have")

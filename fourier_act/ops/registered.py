@@ -1,0 +1,104 @@
+"""The two registered operators, through which compilers and tracers see the fused kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fourier_act import backends
+from fourier_act.contract.checks import check_backward, check_call
+from fourier_act.contract.op import Gradients, Op, Wanted, empty_gradients, empty_output
+
+_TENSORS = "Tensor x, Tensor? table, Tensor? up, Tensor? seed"
+# The backend's name ("" for the default), then the fields of Op.
+_SETTINGS = (
+    "str backend, str functor, int[] sizes, float[] constants, int axis, int rows, "
+    "float centering, float dropout"
+)
+
+
+def unpack(settings: tuple[Any, ...]) -> tuple[str, Op]:
+    backend, functor, sizes, constants, *rest = settings
+    return backend, Op(functor, tuple(sizes), tuple(constants), *rest)
+
+
+def _checked_forward(x: Tensor, table: Any, up: Any, seed: Any, *settings: Any) -> tuple[str, Op]:
+    backend, op = unpack(settings)
+    check_call(op, x, table, up, seed)
+    return backend, op
+
+
+def _checked_backward(
+    x: Tensor, table: Any, up: Any, seed: Any, grad: Tensor, flags: list[bool], *settings: Any
+) -> tuple[str, Op, Wanted]:
+    backend, op = _checked_forward(x, table, up, seed, *settings)
+    if len(flags) != len(Wanted._fields):
+        raise ValueError(f"wanted must hold one flag for each of {Wanted._fields}, got {flags}")
+    wanted = Wanted(*flags)
+    check_backward(op, x, table, up, grad, wanted)
+    return backend, op, wanted
+
+
+def _forward(x: Tensor, *rest: Any) -> Tensor:
+    backend, op = _checked_forward(x, *rest)
+    return backends.choose(backend, op, x).forward(op, x, *rest[:3])
+
+
+def _backward(x: Tensor, table: Any, up: Any, seed: Any, grad: Tensor, *rest: Any) -> list[Tensor]:
+    backend, op, wanted = _checked_backward(x, table, up, seed, grad, *rest)
+    results = backends.choose(backend, op, x).backward(op, x, table, up, seed, grad, wanted)
+    return [result for result in results if result is not None]
+
+
+# These check too: one meta tensor among real ones sends the call here.
+def _forward_shape(x: Tensor, *rest: Any) -> Tensor:
+    return empty_output(_checked_forward(x, *rest)[1], x)
+
+
+def _backward_shapes(x: Tensor, table: Any, *rest: Any) -> list[Tensor]:
+    wanted = _checked_backward(x, table, *rest)[2]
+    return [result for result in empty_gradients(x, table, wanted) if result is not None]
+
+
+def _register(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    torch.library.define(f"fourier_act::{name}", schema, tags=(torch.Tag.pt2_compliant_tag,))
+    torch.library.impl(f"fourier_act::{name}", "CompositeExplicitAutograd", real)
+    torch.library.register_fake(f"fourier_act::{name}", fake)
+
+
+_register("forward", f"({_TENSORS}, {_SETTINGS}) -> Tensor", _forward, _forward_shape)
+_register(
+    "backward",
+    f"({_TENSORS}, Tensor grad, bool[6] wanted, {_SETTINGS}) -> Tensor[]",
+    _backward,
+    _backward_shapes,
+)
+
+
+class Registered:
+    """A backend, called by way of the registered operators."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def forward(
+        self, op: Op, x: Tensor, table: Tensor | None, up: Tensor | None, seed: Tensor | None
+    ) -> Tensor:
+        output: Tensor = torch.ops.fourier_act.forward(x, table, up, seed, self.name, *op)
+        return output
+
+    def backward(
+        self,
+        op: Op,
+        x: Tensor,
+        table: Tensor | None,
+        up: Tensor | None,
+        seed: Tensor | None,
+        grad: Tensor,
+        wanted: Wanted,
+    ) -> Gradients:
+        flags = list(wanted)
+        found = torch.ops.fourier_act.backward(x, table, up, seed, grad, flags, self.name, *op)
+        results = iter(found)
+        return Gradients(*[next(results) if flag else None for flag in flags])

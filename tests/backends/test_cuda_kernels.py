@@ -1,0 +1,294 @@
+"""The CUDA sources, run by a host emulation, against the reference backend."""
+
+import ctypes
+import shutil
+from types import SimpleNamespace
+from unittest import mock
+
+import cuda_emulation
+import numpy
+import pytest
+import torch
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from support.kernels import assert_close, assert_matches_reference, results
+
+from fourier_act import backends
+from fourier_act.backends import native
+from fourier_act.contract.formulas import needs_seed, philox, signature
+from fourier_act.contract.op import COMPUTE_DTYPE, MAXOUT, ROWS_CENTERED, ROWS_SCALED, Op, Wanted
+
+pytestmark = pytest.mark.xdist_group("cuda_emulation")  # so that it is compiled once
+
+REFERENCE = backends.load("reference", "cpu")
+DTYPES = list(COMPUTE_DTYPE)
+ERROR = {dtype: 1e-12 if dtype is torch.float64 else 2e-5 for dtype in DTYPES}
+SEED = torch.tensor(0x7EDC_BA98_1234_5678)
+FOURIER, FOURIER_64 = Op("fourier", (2, 0), (0.7,)), Op("fourier", (64, 1), (0.0,))
+SCALED = Op("rational", (5, 4, 1), rows=ROWS_SCALED)
+CENTERED = Op("abs_relu", rows=ROWS_CENTERED, centering=0.5)
+OPS = [
+    FOURIER,
+    Op("fourier", (2, 1), (0.0,)),
+    Op("fourier", (9, 1), (0.0,)),
+    Op("rational", (5, 4, 0)),
+    Op("rational", (8, 9, 0)),
+    Op("rational", (3, 2, 2), rows=ROWS_SCALED),
+    SCALED,
+    CENTERED,
+    Op("silu"),
+    Op("mpelu"),
+    Op("eelu_noisy", (), (0.5,)),
+]
+# They straddle the sizes of a vector, a warp, a tile, a team and a chunk.
+SHAPES = st.one_of(
+    st.tuples(st.integers(1, 40), st.integers(1, 12), st.integers(1, 40)),
+    st.tuples(st.integers(1, 300), st.sampled_from([1, 7, 8, 64, 131, 136]), st.just(1)),
+    st.sampled_from(
+        [(1, 1, 20001), (4300, 3, 1), (3, 2100, 1), (37, 3, 264), (2, 2, 8200), (700, 2, 3)]
+    ),
+)
+
+
+@pytest.fixture(scope="module")
+def gpu(tmp_path_factory):
+    if not shutil.which("g++"):
+        pytest.skip("there is no g++ to compile the emulation with")
+    functors = ["silu", "mpelu", "abs_relu", "eelu_noisy"]
+    return cuda_emulation.Device(cuda_emulation.build(tmp_path_factory.mktemp("cuda"), functors))
+
+
+def operand(shape, dtype, kind="dense"):
+    if kind == "halved":
+        return torch.randn(shape[0], 2 * shape[1], *shape[2:]).to(dtype).chunk(2, 1)[1]
+    if kind == "offset":
+        return torch.randn(torch.Size(shape).numel() + 1).to(dtype)[1:].view(shape)
+    if kind == "one row":
+        return torch.randn(shape[1:]).to(dtype).expand(shape)
+    return torch.randn(shape).to(dtype)
+
+
+def table_for(op, dtype, *channels):
+    width = signature(op).width
+    return 0.2 + 0.5 * torch.rand(*channels, width, dtype=COMPUTE_DTYPE[dtype]) if width else None
+
+
+def check(gpu, op, x, table, up, grad, wanted):
+    operands = op, x, table, up, SEED if needs_seed(op) else None, grad, wanted
+    assert_matches_reference(results(gpu.backend, *operands), operands, ERROR[x.dtype])
+
+
+def check_forward(gpu, op, x, table=None):
+    outputs = [backend.forward(op, x, table, None, None) for backend in (gpu.backend, REFERENCE)]
+    assert_close("output", *outputs, ERROR[x.dtype])
+
+
+@pytest.mark.parametrize("op", OPS, ids=lambda op: f"{op.functor}{op.sizes}-{op.rows}")
+@settings(max_examples=60, phases=[Phase.generate])
+@given(shape=SHAPES, dtype=st.sampled_from(DTYPES), data=st.data())
+def test_every_result_matches_the_reference(gpu, op, shape, dtype, data):
+    torch.manual_seed(0)
+    flag, kind = st.booleans(), st.sampled_from(["dense", "halved", "offset", "one row"])
+    shape = shape[:2] if shape[2] == 1 else shape
+    x, grad = operand(shape, dtype, data.draw(kind)), operand(shape, dtype, data.draw(kind))
+    up = operand(shape, dtype, data.draw(kind)) if data.draw(flag) else None
+    op = op._replace(axis=1, dropout=data.draw(st.sampled_from([0.0, 0.3])))
+    table = table_for(
+        op, dtype, *shape[1:2] if op.functor != "rational" and data.draw(flag) else ()
+    )
+    dx, dtable = data.draw(flag), table is not None and data.draw(flag)
+    dup = up is not None and data.draw(flag)
+    summed = not op.rows and (x.dim() == 2 or table is None or table.dim() == 1)
+    optional = True, summed and dx, summed and dup
+    wanted = Wanted(dx, dtable, dup, *(may and data.draw(flag) for may in optional))
+    with gpu.setting("reverse_order", ctypes.c_bool(data.draw(flag))):
+        check(gpu, op, x, table, up, grad, wanted)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("op", [*OPS[:3], *OPS[-2:]], ids=lambda op: f"{op.functor}{op.sizes}")
+@pytest.mark.parametrize("per_channel", [False, True], ids=["shared", "per-channel"])
+def test_all_of_a_block_at_once(gpu, op, dtype, per_channel):
+    rows, channels = (4200, 3) if per_channel and op.sizes[:1] == (9,) else (1100, 11)
+    x, up = operand((rows, 2 * channels), dtype).chunk(2, -1)
+    table = table_for(op, dtype, *[channels] * per_channel)
+    check(gpu, op._replace(dropout=0.2), x, table, up, operand(x.shape, dtype), Wanted(*[True] * 6))
+    assert gpu.workspace_size
+
+
+@pytest.mark.parametrize("shape", [(2100, 2048), (1, 4_300_003)], ids=["down", "along"])
+def test_threads_take_several_steps_of_a_large_input(gpu, shape):
+    check_forward(gpu, Op("silu"), operand(shape, torch.bfloat16, "halved"))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(1, 1, 1), (5, 3, 13), (70, 2, 64), (3, 17, 2100)], ids=str)
+def test_maxout_splits_ties_and_lets_nan_win(gpu, shape, dtype):
+    x = torch.randint(3, shape).to(dtype)
+    x[torch.rand(shape) < 0.02] = torch.nan
+    x[torch.rand(shape) < 0.2] = -torch.inf
+    check(gpu, Op(MAXOUT), x, None, None, operand(shape[::2], dtype), Wanted(dx=True))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("op", [SCALED, CENTERED], ids=["scaled", "centered"])
+@pytest.mark.parametrize("length", [5, 300, 2500])
+def test_rows_with_ties_no_span_or_nan(gpu, op, length, dtype):
+    x = torch.randint(1, 5, (7, length)).to(dtype)
+    x[2], x[4, -1] = 1.5, torch.nan
+    table = table_for(op, dtype)
+    check_forward(gpu, op, x, table)
+    x[4, -1] = 0
+    check(gpu, op, x, table, None, operand(x.shape, dtype), Wanted(True, table is not None))
+
+
+def test_sums_over_one_long_row_move_on_to_float64(gpu):
+    x, table = torch.randn(1, 200_000), table_for(SCALED, torch.float32)
+    check(gpu, SCALED, x, table, None, torch.ones_like(x), Wanted(True, True))
+
+
+@pytest.mark.parametrize("op", [FOURIER, SCALED], ids=["elementwise", "rows"])
+def test_sums_have_the_same_bits_in_any_order_of_threads(gpu, op):
+    x, grad, table = torch.randn(60, 1100), torch.randn(60, 1100), table_for(op, torch.float32)
+    arguments = op, x, table, None, None, grad, Wanted(dx=True, dtable=True, dx_sums=True)
+    first = gpu.backend.backward(*arguments)
+    with gpu.setting("reverse_order", ctypes.c_bool(True)):
+        second = gpu.backend.backward(*arguments)
+    assert torch.equal(first.dtable, second.dtable)
+    assert torch.equal(first.dx_sums, second.dx_sums)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize("op", [FOURIER, FOURIER_64], ids=["K=2", "K=64"])
+@pytest.mark.parametrize(
+    ("shape", "per_channel"),
+    [
+        ((25216, 768, 1), False),
+        ((25216, 768, 1), True),
+        ((4097, 512, 1), True),
+        ((16, 16384, 1), True),
+        ((2048, 512, 2), True),
+        ((128, 512, 49), True),
+        ((2, 64, 50176), True),
+    ],
+    ids=str,
+)
+def test_the_workspace_is_under_a_tenth_of_the_input(gpu, op, shape, per_channel, dtype):
+    _, channels, inner = shape
+    x, table = torch.zeros(1, dtype=dtype), table_for(op, dtype, *[channels] * per_channel)
+    sums = x if inner == 1 else None
+    sizes = [0]
+
+    def allocate(_, size):
+        sizes.append(size)
+        return x
+
+    # A device that refuses the launch shows the plan of a large call, and runs nothing.
+    arguments = op, (*shape, 0, 0, 0), x, table, x, None, x, x, x, x, None, sums, sums
+    with gpu.setting("device_error", ctypes.c_char_p(b"refused")), pytest.raises(RuntimeError):
+        gpu.library.run(0, allocate, *arguments)
+    assert max(sizes) < 0.1 * torch.Size(shape).numel() * x.element_size()
+
+
+def test_a_small_call_is_one_launch_with_no_workspace(gpu):
+    x, launches = torch.randn(1, 768), gpu.variable("launches", ctypes.c_uint)
+    launches.value = 0
+    wanted = Wanted(dx=True, dtable=True)
+    gpu.backend.backward(FOURIER, x, table_for(FOURIER, x.dtype), None, None, x, wanted)
+    assert (launches.value, gpu.workspace_size) == (1, 0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
+def test_packed_halves_are_read_once_and_128_bits_at_a_time(gpu, dtype):
+    x, up = operand((50, 2 * 264), dtype).chunk(2, -1)
+    narrow, wide = (gpu.variable(f"{n}_loads", ctypes.c_uint64) for n in ("narrow", "vector"))
+    narrow.value = wide.value = 0
+    gpu.backend.backward(Op("silu"), x, None, up, None, x, Wanted(dx=True, dup=True, dx_sums=True))
+    assert (narrow.value, wide.value) == (0, 3 * x.nbytes // 16)
+
+
+@pytest.mark.parametrize(
+    ("op", "rows"),
+    [(Op("silu", dropout=0.5), 1), (Op("silu", dropout=0.5), 2**21 + 3), (CENTERED, 2**18 + 1)],
+    ids=["one row", "many rows", "row statistics"],
+)
+def test_offsets_past_32_bits(gpu, op, rows, tmp_path):
+    """Only the last blocks run, so the rest of the sparse file never takes up space."""
+    length, tail = 2**32 // rows + 8, 8
+    memory = numpy.memmap(tmp_path / "tensors", numpy.int16, "w+", shape=(2, rows, length))
+    (tmp_path / "tensors").unlink()
+    x, output = torch.from_numpy(memory).view(torch.bfloat16)
+    x[-1, -16384:] = 1
+    output[-1, -tail:] = torch.nan
+    layout = (rows, 1, length, length, length, length)
+    gpu.allow_loads(x, SEED)
+    with gpu.setting("last_blocks", ctypes.c_uint(2)):
+        gpu.library.run(0, None, op, layout, x, None, None, SEED, output)
+
+    if op.rows:
+        exact = REFERENCE.forward(op, x[-1], None, None, None)[-tail:]
+    else:
+        first = x.numel() - tail
+        counters = torch.arange(first // 8, first // 8 + 2)
+        with mock.patch("torch.arange", return_value=counters):
+            draws = philox.bits(SEED, philox.DROPOUT_STREAM, torch.empty(16))[first % 8 :][:tail]
+        exact = (2 * torch.sigmoid(torch.ones(())) * (draws >= 32768)).bfloat16()
+    assert_close("output", output[-1, -tail:], exact, ERROR[x.dtype])
+
+
+def test_a_table_wider_than_the_functor_is_refused(gpu):
+    with pytest.raises(RuntimeError, match="no kernel fits"):
+        gpu.backend.forward(FOURIER, torch.zeros(8), torch.zeros(40), None, None)
+
+
+@pytest.fixture
+def torch_cuda(gpu):
+    """Points backends/cuda.py at the emulation, and stands in for what it asks of torch.cuda."""
+    calls = SimpleNamespace(_exchange_device=mock.Mock(return_value=3))
+    calls._maybe_exchange_device = mock.Mock()
+    stand_ins = {
+        "is_available": lambda: True,
+        "device": mock.MagicMock(),
+        "get_device_capability": lambda _: (7, 0),
+    }
+    with (
+        mock.patch.object(native, "import_library", return_value=gpu.library),
+        mock.patch.multiple(torch.cuda, **vars(calls), **stand_ins),
+        mock.patch.object(torch._C, "_cuda_getCurrentRawStream", return_value=0xABC0, create=True),
+        mock.patch.object(torch.version, "hip", None),
+    ):
+        yield calls
+
+
+def test_the_backend_launches_on_the_current_stream_and_restores_the_device(gpu, torch_cuda):
+    backend, x = backends.load("cuda", "cuda:1"), torch.randn(9000)
+    arguments = FOURIER, x, table_for(FOURIER, x.dtype), None, None, x, Wanted(dtable=True)
+    gpu.allow_loads(*arguments[1:3])
+    sums = [each.backward(*arguments).dtable for each in (backend, REFERENCE)]
+    assert_close("dtable", *sums, ERROR[x.dtype])
+    assert gpu.variable("stream", ctypes.c_void_p).value == 0xABC0
+    with (
+        gpu.setting("device_error", ctypes.c_char_p(b"an illegal instruction")),
+        pytest.raises(RuntimeError, match="fourier did not launch: an illegal instruction"),
+    ):
+        backend.backward(*arguments)
+    assert torch_cuda._exchange_device.mock_calls == [mock.call(x.get_device())] * 2
+    assert torch_cuda._maybe_exchange_device.mock_calls == [mock.call(3)] * 2
+
+
+@pytest.mark.usefixtures("torch_cuda")
+def test_the_backend_says_why_it_is_unavailable(gpu):
+    def reason(device="cuda:0", functor="fourier"):
+        with pytest.raises(backends.BackendUnavailable) as raised:
+            backends.load("cuda", device, functor)
+        return str(raised.value)
+
+    for functor in "fourier", "rational", MAXOUT, "abs_relu", "eelu_noisy":
+        assert backends.load("cuda", "cuda:0", functor).name == "cuda"
+    assert "x is on cpu" in reason("cpu")
+    assert "snake is not one" in reason(functor="snake")
+    with mock.patch.object(torch.version, "hip", "7.0"):
+        assert "ROCm" in reason()
+    with gpu.setting("device_error", ctypes.c_char_p(b"no kernel image")):
+        assert "no kernel image" in reason()
+        assert "7.0 in TORCH_CUDA_ARCH_LIST" in reason()

@@ -1,0 +1,102 @@
+"""The Triton kernels as an H100 would get them: compiled for sm_90, and read from the SASS.
+
+The interpreter cannot share a process with the compiler, so this file also runs as a script.
+"""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from support.paths import ROOT
+
+WITHIN_BUDGET = [
+    "fourier float32",
+    "fourier bfloat16",
+    "fourier float16",
+    "fourier-block bfloat16",
+    "fourier-channels bfloat16",
+    "fourier-images bfloat16",
+    "silu-gated bfloat16",
+    "abs_relu bfloat16",
+    "maxout bfloat16",
+]
+WITHOUT_SPILLS = [*WITHIN_BUDGET, "fourier-64 bfloat16", "raf-scaled-long float32"]
+OTHERS = ["fourier float64", "primitives float32", "primitives float64"]
+# Other batch sizes and numbers. The words of 1.0 and 0.0 are those that Triton would specialise on.
+VARIANTS = {"fourier float64": (3, 0.0, 0.0), "fourier-block bfloat16": (17, 2.5, 0.5)}
+
+
+def compile_all():
+    sys.path.append(str(ROOT))  # bench is not installed
+    import torch
+
+    from bench import calls, triton_code
+    from fourier_act.catalogue.definition import Learnable, activation
+    from fourier_act.codegen.symbolic import PRIMITIVES
+    from fourier_act.contract.op import Op
+
+    @activation(shift=Learnable(1.0), scale=1.0)
+    def primitives(x, shift, scale):
+        def each(argument):
+            return sum(abs(argument) if n == "abs" else getattr(argument, n)() for n in PRIMITIVES)
+
+        return each(x + shift) * each(scale)
+
+    cases = calls.activations() | calls.variants()
+    cases["primitives"] = calls.Call(Op(primitives.functor.name, constants=(1.0,)))
+
+    def compiled(key, variant=None):
+        name, dtype = key.split()
+        case = cases[name]
+        if variant:
+            rows, omega, dropout = variant
+            op = case.op._replace(constants=(omega,), dropout=dropout)
+            case = case._replace(op=op, shape=(rows, case.shape[1]))
+        both = triton_code.compile_call(case, getattr(torch, dtype), "sm_90")
+        return [code._asdict() for code in both]
+
+    found = {key: compiled(key) for key in WITHOUT_SPILLS + OTHERS}
+    found.update({f"{key} varied": compiled(key, variant) for key, variant in VARIANTS.items()})
+    print(json.dumps(found))
+
+
+@pytest.fixture(scope="module")
+def code(tmp_path_factory):
+    pytest.importorskip("triton")
+    cache = {"TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
+    command = [sys.executable, __file__]
+    done = subprocess.run(command, env=os.environ | cache, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("kernel", WITHIN_BUDGET)
+def test_instructions_are_within_the_budget(code, kernel):
+    for direction in code[kernel]:
+        assert 0 < direction["instructions"] <= direction["budget"]
+
+
+def test_the_budget_is_40_and_60_for_bfloat16(code):
+    assert [direction["budget"] for direction in code["fourier bfloat16"]] == [40, 60]
+
+
+@pytest.mark.parametrize("kernel", WITHOUT_SPILLS)
+def test_nothing_is_in_local_memory(code, kernel):
+    assert [direction["local_bytes"] for direction in code[kernel]] == [0, 0]
+
+
+@pytest.mark.parametrize("kernel", WITHOUT_SPILLS + OTHERS)
+def test_accesses_are_128_bits_wide(code, kernel):
+    assert [direction["access"] for direction in code[kernel]] == [128, 128]
+
+
+@pytest.mark.parametrize("kernel", VARIANTS)
+def test_other_batch_sizes_and_numbers_compile_nothing(code, kernel):
+    for first, varied in zip(code[kernel], code[f"{kernel} varied"], strict=True):
+        assert first["binary"] == varied["binary"]
+
+
+if __name__ == "__main__":
+    compile_all()

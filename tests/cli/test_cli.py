@@ -1,0 +1,122 @@
+"""The command line: `info`, `list`, and what all commands share."""
+
+import os
+import re
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+import torch
+from support.paths import DOCS
+
+import fourier_act as fa
+from fourier_act import backends
+from fourier_act.backends import cpu
+from fourier_act.cli import info, main
+
+
+def rows(text):
+    """Each indented line of `info`, by section and first word."""
+    found = {}
+    for line in text.splitlines():
+        if not line.startswith(" "):
+            section = found[line] = {}
+        else:
+            name, value = line.split(maxsplit=1)
+            section[name] = value
+    return found
+
+
+def test_no_command_shows_the_commands(capsys):
+    assert main([]) == 0
+    words = capsys.readouterr().out.split()
+    assert {"train", "compare", "plot", "explore", "info", "list"} <= set(words)
+
+
+@pytest.mark.parametrize("command", ["train", "compare", "plot", "explore"])
+def test_the_manual_has_every_option(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    manual = (DOCS / "cli.md").read_text(encoding="utf-8")
+    section = manual.partition(f"\n## {command}\n")[2].partition("\n## ")[0]
+    usage = capsys.readouterr().out.partition("\n\n")[0]
+    documented = re.findall(r"^\| `(--[a-z-]+)", section, re.MULTILINE)
+    assert sorted(documented) == sorted(re.findall("--[a-z-]+", usage))
+
+
+def test_the_library_never_imports_the_study():
+    package = Path(fa.__file__).parent
+    users = {
+        path.relative_to(package).parts[0]
+        for path in package.rglob("*.py")
+        if re.search(r"^\s*(from|import) .*\b(study|cli)\b", path.read_text("utf-8"), re.MULTILINE)
+    }
+    assert users == {"__main__.py", "cli", "study"}
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"fourier-act {fa.__version__}\n"
+
+
+def test_info_gives_versions_the_instruction_set_and_every_backend(capsys):
+    assert main(["info"]) == 0
+    found = rows(capsys.readouterr().out)
+    assert found["Versions"]["fourier-act"].startswith(fa.__version__)
+    assert found["Versions"]["torch"] == torch.__version__
+    assert found["Versions"]["scipy"] == metadata.version("scipy")
+    assert tuple(found["Backends"]) == backends.BACKENDS
+    assert found["Backends"]["cpu"].startswith(f"loaded, instruction set {cpu.instruction_set()} ")
+    assert found["Devices"]["cpu"].endswith("runs the cpu backend")
+
+
+def test_info_says_why_a_backend_did_not_load(capsys, monkeypatch):
+    def refuse(device, functor):
+        raise fa.BackendUnavailable("its library is missing")
+
+    assert fa.backend_for("cpu") == "cpu"  # resolved now, so that the refusal is not remembered
+    monkeypatch.setattr(cpu, "load", refuse)
+    assert main(["info"]) == 0
+    found = rows(capsys.readouterr().out)["Backends"]
+    assert found["reference"] == "loaded"
+    assert found["cpu"] == "unavailable: its library is missing"
+
+
+def test_list_gives_every_name_with_its_formula_and_defaults(capsys):
+    assert main(["list"]) == 0
+    entries = {}
+    for line in capsys.readouterr().out.partition("\n\n")[0].splitlines():
+        if not line.startswith(" "):
+            name = line.split()[0]
+        entries[name] = entries.get(name, "") + line
+    assert sorted(entries) == sorted(fa.ALL_ACTIVATIONS)
+    for name, parts in {
+        "prelu": ["fa.PReLU", "x if x > 0, else weight x", "learnable: weight=0.25", "prelu_init"],
+        "leaky_relu": ["fixed: slope=0.01", "leaky_relu_slope"],
+        "fourier": ["cos(k w x)", "harmonics=2", "init=gelu"],
+        "swiglu": ["silu(gate_proj(x))"],
+    }.items():
+        assert all(part in entries[name] for part in parts), entries[name]
+
+
+def test_an_interrupt_is_one_line(capsys, monkeypatch):
+    def interrupt(options):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(info, "run", interrupt)
+    assert main(["info"]) == 130
+    assert capsys.readouterr().err == "fourier-act: interrupted\n"
+
+
+def test_python_m_is_quiet_on_a_closed_pipe_and_imports_nothing_for_training(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    for extra in ("timm", "sklearn", "matplotlib"):
+        (tmp_path / f"{extra}.py").write_text("raise RuntimeError('only training needs this')")
+    command = [sys.executable, "-m", "fourier_act", "list"]
+    with os.fdopen(writer) as closed:
+        result = subprocess.run(command, stdout=closed, stderr=subprocess.PIPE, cwd=tmp_path)
+    assert (result.returncode, result.stderr) == (141, b"")
