@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 
-from fourier_act.cli.common import Commands, between, require_train_extra
+from fourier_act.cli.common import CommandError, Commands, between, require_train_extra
+from fourier_act.integrations.versions import require
 from fourier_act.study.recipes import PRESETS
 
 
@@ -111,6 +112,10 @@ def _device(text: str) -> torch.device:
 
 def run(options: argparse.Namespace) -> None:
     require_train_extra()
+    try:
+        require("timm", "training")
+    except ImportError as error:
+        raise CommandError(str(error)) from error
     from fourier_act.cli.train_job import train
 
     train(options)

@@ -17,6 +17,7 @@ from fourier_act.integrations.inspection.sites import install
 from fourier_act.integrations.inspection.traits import is_ours
 from fourier_act.integrations.saving.recipes import recipe_of
 from fourier_act.integrations.saving.record import RECORD
+from fourier_act.integrations.versions import require
 from fourier_act.modules.base import same_values
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -29,6 +30,7 @@ def add_to_adapter(model: Model, adapter_name: str | None = None) -> Model:
     Call it after `get_peft_model`, and load what it saves with `load_adapter`. Each adapter has its
     own curve. The default is the active adapter.
     """
+    require("peft", "add_to_adapter")
     from peft.utils import ModulesToSaveWrapper
 
     peft: Any = model
@@ -83,6 +85,7 @@ def load_adapter(
     `model` is the base model, patched as it was then, or a PEFT model that gets a further adapter.
     `options`, such as `is_trainable`, are those of `PeftModel.from_pretrained`.
     """
+    require("peft", "load_adapter")
     from peft import PeftModel
 
     if not isinstance(model, nn.Module):

@@ -20,6 +20,7 @@ from fourier_act.integrations.inspection.sites import (
 from fourier_act.integrations.inspection.tracing import INLINE
 from fourier_act.integrations.saving.recipes import build
 from fourier_act.integrations.saving.record import mark, root_of, take_records
+from fourier_act.integrations.versions import require
 from fourier_act.modules.base import same_values
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
@@ -52,6 +53,7 @@ def from_pretrained(
     `activation` is needed only if the model was patched with a module from outside the catalogue:
     pass one like it. A model that was saved without new activations is loaded as it is.
     """
+    require("transformers", "from_pretrained")
     if not isinstance(model_class, type) or not hasattr(model_class, "from_pretrained"):
         raise TypeError(f"model_class must be a transformers model class, got {model_class!r}")
     concrete = _concrete_class(model_class, path, options)

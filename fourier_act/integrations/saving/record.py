@@ -16,6 +16,7 @@ from typing import Any
 from torch import nn
 
 from fourier_act.integrations.saving.recipes import recipe_of
+from fourier_act.integrations.versions import require
 
 RECORD = "fourier_act"
 _PREFIX = "fourier_act:"
@@ -26,6 +27,7 @@ _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
 def record_activations(activations: set[nn.Module]) -> None:
     """Add them to the config of each transformers model that holds one."""
     for model in _models_holding(activations):
+        require("transformers", "recording new activations in a model's config")
         _own_config(model)
         paths = {
             root_of(model, config) + path
