@@ -38,10 +38,13 @@ class BuildLibraries(build_ext):
             self._install(name, outcome, jobs)
 
     def _install(self, name: str, recipe: recipes.Recipe | tools.NotBuilt, jobs: int) -> None:
-        library = self.get_ext_filename(name)  # type: ignore[no-untyped-call]
-        note = name.replace(".", "/") + ".not-built"  # backends/native.py reads it.
-        for earlier in (library, note):
-            self._destination(earlier).unlink(missing_ok=True)
+        stem = name.replace(".", "/")
+        # Not setuptools' name, which from Python 3.15 has a suffix that older ones do not look for.
+        library = f"{stem}.abi3.so"
+        note = f"{stem}.not-built"  # backends/native.py reads it.
+        # An earlier library with a longer suffix would be imported in place of this one.
+        for earlier in [*self._destination(".").glob(f"{stem}.*so"), self._destination(note)]:
+            earlier.unlink(missing_ok=True)
         try:
             if isinstance(recipe, tools.NotBuilt):
                 raise recipe

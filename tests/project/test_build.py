@@ -155,6 +155,18 @@ def test_a_library_is_reused_until_its_sources_change_and_never_after(project):
     assert "unsupported GNU version" in note.read_text()
 
 
+@pytest.mark.slow
+def test_the_libraries_have_the_names_that_every_python_looks_for(project):
+    suffix = ".abi3-x86_64-linux-gnu.so"  # setuptools' choice on Python 3.15
+    options = {"cxx": WORKS, "nvcc": WORKS, "SETUPTOOLS_EXT_SUFFIX": suffix}
+    files = contents(project.build("wheel", **options))
+    assert {name for name in files if name.endswith(".so")} == {CPU, CUDA}
+
+    (project.source / f"fourier_act/_cpu{suffix}").write_text("from an earlier build")
+    project.build("editable", **options)
+    assert set(project.source.glob("*/*.so")) == {project.source / CPU, project.source / CUDA}
+
+
 def test_a_bad_setting_stops_the_build_before_it_changes_anything(project):
     (project.source / CPU).write_text("earlier")
     result = project.run("editable", cxx=WORKS, nvcc=WORKS, TORCH_CUDA_ARCH_LIST="H100")
