@@ -1,5 +1,6 @@
 """The command line: `info`, `list`, and what all commands share."""
 
+import dataclasses
 import os
 import re
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.backends import KernelCall
 from support.paths import DOCS
 
 import fourier_act as fa
@@ -67,22 +69,68 @@ def test_info_gives_versions_the_instruction_set_and_every_backend(capsys):
     found = rows(capsys.readouterr().out)
     assert found["Versions"]["fourier-act"].startswith(fa.__version__)
     assert found["Versions"]["torch"] == torch.__version__
-    assert found["Versions"]["scipy"] == metadata.version("scipy")
+    for package in ("scipy", "transformers", "timm", "peft"):
+        assert found["Versions"][package] == metadata.version(package)
     assert tuple(found["Backends"]) == backends.BACKENDS
-    assert found["Backends"]["cpu"].startswith(f"loaded, instruction set {cpu.instruction_set()} ")
+    assert found["Backends"]["cpu"].startswith(f"works, instruction set {cpu.instruction_set()} ")
     assert found["Devices"]["cpu"].endswith("runs the cpu backend")
 
 
 def test_info_says_why_a_backend_did_not_load(capsys, monkeypatch):
-    def refuse(device, functor):
+    def refuse(*_):
         raise fa.BackendUnavailable("its library is missing")
 
     assert fa.backend_for("cpu") == "cpu"  # resolved now, so that the refusal is not remembered
     monkeypatch.setattr(cpu, "load", refuse)
     assert main(["info"]) == 0
     found = rows(capsys.readouterr().out)["Backends"]
-    assert found["reference"] == "loaded"
+    assert found["reference"] == "works"
     assert found["cpu"] == "unavailable: its library is missing"
+
+
+def test_info_reports_a_call_that_raises(capsys, monkeypatch):
+    def forward(self, x):
+        raise AttributeError("torch has no\nsuch flag")
+
+    monkeypatch.setattr(fa.FourierActivation, "forward", forward)
+    assert main(["info"]) == 1
+    printed = capsys.readouterr()
+    found = rows(printed.out)["Backends"]
+    assert found["cpu"] == found["reference"] == "FAILED: AttributeError: torch has no such flag"
+    assert "does not work" in printed.err
+
+
+def test_info_reports_a_backend_that_raises_as_it_loads(capsys, monkeypatch):
+    assert fa.backend_for("cpu") == "cpu"
+    monkeypatch.setattr(cpu, "load", lambda *_: 1 / 0)
+    assert main(["info"]) == 1
+    assert rows(capsys.readouterr().out)["Backends"]["cpu"].startswith("FAILED: ZeroDivisionError")
+
+
+@pytest.mark.parametrize("factor", [1.01, float("nan")])
+@pytest.mark.parametrize(
+    ("kernel", "field", "name"),
+    [
+        ("forward_kernel", "output_or_grad", "the output"),
+        ("backward_kernel", "dx", "the input's gradient"),
+        ("backward_kernel", "dtable", "the coefficients' gradient"),
+    ],
+)
+def test_info_reports_a_wrong_kernel(capsys, monkeypatch, kernel, field, name, factor):
+    choose, right = backends.choose, backends.load("cpu", "cpu")
+
+    def spoil(*arguments):
+        getattr(right, kernel)(*arguments)
+        getattr(KernelCall(*arguments), field).mul_(factor)
+
+    wrong = dataclasses.replace(right, **{kernel: spoil})
+    monkeypatch.setattr(
+        backends, "choose", lambda by, *rest: wrong if by == "cpu" else choose(by, *rest)
+    )
+    assert main(["info"]) == 1
+    found = rows(capsys.readouterr().out)["Backends"]
+    assert found["cpu"] == f"FAILED: it differs from the plain formula in {name}"
+    assert found["reference"] == "works"
 
 
 def test_list_gives_every_name_with_its_formula_and_defaults(capsys):
