@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,10 +24,18 @@ settings.load_profile("suite")
 pytest.register_assert_rewrite("support")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--sample", type=int, metavar="N", help="run only N tests of each file")
+
+
 def pytest_configure(config):
     cache = tempfile.TemporaryDirectory(prefix="fourier-act-tests-")
     config.add_cleanup(cache.cleanup)
     os.environ["FOURIER_ACT_CACHE"] = cache.name
+    if count := config.getoption("sample"):
+        from support.sample import Sample
+
+        config.pluginmanager.register(Sample(count, Path(__file__).parent))
 
 
 def pytest_generate_tests(metafunc):

@@ -4,7 +4,7 @@ import importlib
 import re
 
 # pyproject.toml declares the same ones, and .ci/oldest.txt tests them.
-LOWEST = {"peft": "0.18.0", "timm": "1.0.10", "transformers": "4.57.1"}
+LOWEST = {"peft": "0.18.0", "timm": "1.0.21", "transformers": "4.57.1"}
 
 
 def require(library: str, feature: str) -> None:

@@ -11,6 +11,8 @@ import sys
 import pytest
 from support.paths import ROOT
 
+pytestmark = [pytest.mark.slow, pytest.mark.unsampled]
+
 WITHIN_BUDGET = [
     "fourier float32",
     "fourier bfloat16",
@@ -65,9 +67,10 @@ def compile_all():
 @pytest.fixture(scope="module")
 def code(tmp_path_factory):
     pytest.importorskip("triton")
-    cache = {"TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    settings = {"TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton")), "PYTHONPATH": path}
     command = [sys.executable, __file__]
-    done = subprocess.run(command, env=os.environ | cache, capture_output=True, text=True)
+    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 

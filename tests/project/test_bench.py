@@ -31,6 +31,7 @@ def bench(*arguments):
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
 
 
+@pytest.mark.unsampled
 def test_a_partial_run_writes_its_results_and_spares_the_full_ones(tmp_path):
     full = tmp_path / "fourier.md"
     full.write_text("a full run")
@@ -57,6 +58,7 @@ def test_a_partial_run_writes_its_results_and_spares_the_full_ones(tmp_path):
     assert fused["quartiles_s"]["both"][1] == pytest.approx(filed[2]["stats"]["median"], rel=1e-3)
 
 
+@pytest.mark.unsampled
 @pytest.mark.parametrize(
     ("arguments", "message"), [(["furrier"], "SUITE must be one of"), (["--effort=0"], "above 0")]
 )

@@ -62,6 +62,7 @@ def test_a_source_folder_without_libraries_is_explained():
 
 
 @elf_only
+@pytest.mark.unsampled
 def test_each_target_shares_only_its_entry_point():
     """The linker merges weak symbols, and could hand baseline code an AVX-512 copy."""
     # After an editable install, these are its objects, and nothing is compiled.

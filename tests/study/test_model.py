@@ -1,7 +1,6 @@
 """The study's model is timm's, around any activation."""
 
 import sys
-from functools import partial
 
 import pytest
 import torch
@@ -41,8 +40,6 @@ def test_the_published_parameter_counts(preset, classes, heads, count, monkeypat
     learnable = ActivationChoice(name="fourier", start=start)
     frozen = ActivationChoice(name="fourier", start=start, frozen=True)
     monkeypatch.setattr(torch.nn.init, "trunc_normal_", lambda *_, **__: None)  # slow on meta
-    # timm before 1.0.21 reads the values of one.
-    monkeypatch.setattr(torch, "linspace", partial(torch.linspace, device="cpu"))
     for choice, extra in ((gelu, 0), (learnable, 5), (frozen, 0)):
         with torch.device("meta"):
             model = vision_transformer(PRESETS[preset], classes, choice)

@@ -121,6 +121,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.unsampled
 def test_two_processes_train_as_one_and_resume():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
