@@ -48,6 +48,7 @@ def source_hash() -> str:
     """Of everything that the native libraries are made from, to catch a stale build."""
     sources = [path for path in CSRC.rglob("*") if path.suffix in (".h", ".cpp", ".cu", ".cuh")]
     sources = sorted(sources, key=lambda path: path.relative_to(CSRC).as_posix())
-    sources += [PACKAGE / "catalogue" / name for name in ("definitions.py", "primitives.py")]
+    formulas = ("definitions.py", "variants.py", "primitives.py")
+    sources += [PACKAGE / "catalogue" / name for name in formulas]
     sources += [PACKAGE / "codegen" / name for name in ("symbolic.py", "derive.py", "cpp.py")]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]

@@ -15,6 +15,7 @@ from bench.case import Case, Contender, normal, ours
 from bench.measure import Measurement, Record, Settings, measure
 from bench.results import Outcome, Report, Target, detailed, time_bars
 from bench.suites.model import Loss
+from fourier_act.curves.curve import Curve
 from fourier_act.study import settings as study
 from fourier_act.study.data import Loader
 from fourier_act.study.model import vision_transformer
@@ -29,7 +30,7 @@ WAITING, EPOCH = "waiting for data", "epoch"
 
 
 def _choice(name: str) -> study.ActivationChoice:
-    start = study.Curve.of(fa.FourierActivation()) if name == "fourier" else None
+    start = Curve.of(fa.FourierActivation().coefficients, 1.0) if name == "fourier" else None
     return study.ActivationChoice(name=name, start=start)
 
 

@@ -55,34 +55,46 @@ class CallReader {
   }
 
  private:
+  // Tuples are read item by item: parsing a format would take a third of a small call.
+  static bool has_length(PyObject* tuple, Py_ssize_t least, Py_ssize_t most) {
+    const Py_ssize_t length = PyTuple_Size(tuple);
+    if (length >= least && length <= most) return true;
+    PyErr_SetString(PyExc_TypeError, "a kernel's argument is not a tuple of the right length");
+    return false;
+  }
+
+  static int64_t integer(PyObject* tuple, Py_ssize_t index) {
+    return index < PyTuple_Size(tuple) ? PyLong_AsLongLong(PyTuple_GetItem(tuple, index)) : 0;
+  }
+
+  static double real(PyObject* tuple, Py_ssize_t index) {
+    return PyFloat_AsDouble(PyTuple_GetItem(tuple, index));
+  }
+
   static bool read_op(PyObject* op, Call& call) {
-    PyObject *name, *sizes, *constants;
-    int axis, rows;
-    double dropout;
-    Sizes& s = call.sizes;
-    double* c = call.constants;
-    static_assert(kMaxConstants == 8);
-    if (!PyArg_ParseTuple(op, "UOOiidd", &name, &sizes, &constants, &axis, &rows, &call.centering,
-                          &dropout) ||
-        !PyArg_ParseTuple(sizes, "|iii", &s.first, &s.second, &s.third) ||
-        !PyArg_ParseTuple(constants, "|dddddddd", c, c + 1, c + 2, c + 3, c + 4, c + 5, c + 6,
-                          c + 7)) {
-      return false;
-    }
-    call.rows = Rows(rows);
+    enum { kName, kSizes, kConstants, kAxis, kRows, kCentering, kDropout, kFields };
+    if (!has_length(op, kFields, kFields)) return false;
+    PyObject *sizes = PyTuple_GetItem(op, kSizes), *constants = PyTuple_GetItem(op, kConstants);
+    if (!has_length(sizes, 0, 3) || !has_length(constants, 0, kMaxConstants)) return false;
+    call.sizes = {int(integer(sizes, 0)), int(integer(sizes, 1)), int(integer(sizes, 2))};
+    for (Py_ssize_t i = 0; i < PyTuple_Size(constants); ++i) call.constants[i] = real(constants, i);
+    call.rows = Rows(integer(op, kRows));
+    call.centering = real(op, kCentering);
+    const double dropout = real(op, kDropout);
     call.dropout = dropout > 0;
     call.drop_threshold = uint32_t(dropout * 65536 + 0.5);
     call.keep_scale = dropout < 1 ? 1 / (1 - dropout) : 0;
-    call.functor = PyUnicode_AsUTF8AndSize(name, nullptr);
-    return call.functor;
+    call.functor = PyUnicode_AsUTF8AndSize(PyTuple_GetItem(op, kName), nullptr);
+    return !PyErr_Occurred();
   }
 
   static bool read_layout(PyObject* layout, Call& call) {
-    long long v[6];
-    if (!PyArg_ParseTuple(layout, "LLLLLL", v, v + 1, v + 2, v + 3, v + 4, v + 5)) return false;
-    call.outer = v[0], call.channels = v[1], call.inner = v[2];
-    call.x_stride = v[3], call.up_stride = v[4], call.grad_stride = v[5];
-    return true;
+    int64_t* const fields[] = {&call.outer,    &call.channels,  &call.inner,
+                               &call.x_stride, &call.up_stride, &call.grad_stride};
+    constexpr Py_ssize_t kFields = sizeof(fields) / sizeof(*fields);
+    if (!has_length(layout, kFields, kFields)) return false;
+    for (Py_ssize_t i = 0; i < kFields; ++i) *fields[i] = integer(layout, i);
+    return !PyErr_Occurred();
   }
 
   bool read_dtype(PyObject* x, Call& call) const {
@@ -100,11 +112,10 @@ class CallReader {
     if (table == Py_None) return true;
     PyObject* shape = PyObject_GetAttr(table, shape_);
     if (!shape) return false;
-    int first = 0, second = 0;
-    const bool valid = PyArg_ParseTuple(shape, "i|i", &first, &second);
+    const bool valid = has_length(shape, 1, 2);
+    call.per_channel = PyTuple_Size(shape) == 2;
+    if (valid) call.width = int(integer(shape, call.per_channel));
     Py_DECREF(shape);
-    call.per_channel = second > 0;
-    call.width = call.per_channel ? second : first;
     return valid;
   }
 

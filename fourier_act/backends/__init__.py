@@ -49,12 +49,17 @@ def use_backend(name: str) -> Iterator[None]:
         requested.name = previous
 
 
-def load(name: str, device: torch.device | str, functor: str = "fourier") -> Backend:
+def load(
+    name: str,
+    device: torch.device | str,
+    functor: str = "fourier",
+    dtype: torch.dtype = torch.float32,
+) -> Backend:
     """The named backend, ready to run `functor` on `device`; or BackendUnavailable with why not."""
     _check_name(name)
     try:
         module = importlib.import_module(f"fourier_act.backends.{name}")
-        backend: Backend = module.load(torch.device(device), functor)
+        backend: Backend = module.load(torch.device(device), functor, dtype)
     except BackendUnavailable as reason:
         raise BackendUnavailable(f"the {name} backend is unavailable: {reason}") from reason
     return backend
@@ -66,24 +71,24 @@ def _warn_once(message: str) -> None:
 
 
 @cache
-def _resolve(name: str, device: torch.device, functor: str) -> Backend:
+def _resolve(name: str, device: torch.device, functor: str, dtype: torch.dtype) -> Backend:
     if name:
-        return load(name, device, functor)
+        return load(name, device, functor, dtype)
     reasons = []
     for candidate in PREFERRED.get(device.type, ()):
         try:
-            return load(candidate, device, functor)
+            return load(candidate, device, functor, dtype)
         except BackendUnavailable as reason:
             reasons.append(str(reason))
     if reasons:
         _warn_once(f"fourier_act runs the plain, slower formula because {'; '.join(reasons)}")
-    return load("reference", device, functor)
+    return load("reference", device, functor, dtype)
 
 
 def choose(name: str, op: Op, x: Tensor) -> Backend:
-    return _resolve(name, x.device, op.functor)
+    return _resolve(name, x.device, op.functor, x.dtype)
 
 
 def backend_for(device: torch.device | str) -> str:
     """The name of the backend that the built-in activations run on, for tensors on `device`."""
-    return _resolve(requested.name, torch.empty(0, device=device).device, "fourier").name
+    return choose(requested.name, Op("fourier"), torch.empty(0, device=device)).name

@@ -12,6 +12,7 @@ from fourier_act.backends import cpu_compiler, native
 from fourier_act.backends.fused import Fused
 from fourier_act.backends.interface import Backend, BackendUnavailable
 from fourier_act.catalogue.definition import FUNCTORS
+from fourier_act.contract import private
 
 
 @cache
@@ -19,7 +20,7 @@ def _library() -> ModuleType:
     library = native.import_library("_cpu")
     try:
         # A handle to torch's extension also finds the symbols of the libraries that it links.
-        parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+        parallel_for = ctypes.CDLL(private.native_library()).torch_parallel_for
     except (OSError, AttributeError) as error:
         raise BackendUnavailable(f"PyTorch's thread pool was not found: {error}") from error
     library.set_parallel_for(ctypes.cast(parallel_for, ctypes.c_void_p).value)
@@ -49,7 +50,7 @@ def use_instruction_set(name: str) -> Iterator[None]:
         _library().set_instruction_set(previous)
 
 
-def load(device: torch.device, functor: str) -> Backend:
+def load(device: torch.device, functor: str, dtype: torch.dtype) -> Backend:
     if device.type != "cpu":
         raise BackendUnavailable(f"it takes CPU tensors, and x is on {device}")
     library = _library()

@@ -9,9 +9,10 @@ from functools import cache
 from pathlib import Path
 
 from fourier_act import toolchain
+from fourier_act.atomic import replacing
 from fourier_act.backends.interface import BackendUnavailable
 from fourier_act.catalogue.definition import Functor
-from fourier_act.codegen.cache import cached_file, replacing
+from fourier_act.codegen.cache import cached_file
 
 
 def _compile(header: Path, target: str, library: Path) -> None:

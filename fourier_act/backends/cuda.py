@@ -9,6 +9,7 @@ from torch import Tensor
 from fourier_act.backends import native
 from fourier_act.backends.fused import Fused
 from fourier_act.backends.interface import Backend, BackendUnavailable
+from fourier_act.contract import private
 
 
 def allocate(x: Tensor, size: int) -> Tensor:
@@ -17,9 +18,7 @@ def allocate(x: Tensor, size: int) -> Tensor:
 
 
 def _fused(library: ModuleType) -> Backend:
-    # These are what torch.cuda.device and current_stream call, without the microseconds of each.
-    enter, leave = torch.cuda._exchange_device, torch.cuda._maybe_exchange_device
-    current_stream = torch._C._cuda_getCurrentRawStream
+    enter, leave, current_stream = private.cuda_calls()
     launch = library.run
 
     def run(*arguments: Any) -> None:
@@ -33,7 +32,7 @@ def _fused(library: ModuleType) -> Backend:
     return Fused("cuda", run, run)
 
 
-def load(device: torch.device, functor: str) -> Backend:
+def load(device: torch.device, functor: str, dtype: torch.dtype) -> Backend:
     if device.type != "cuda":
         raise BackendUnavailable(f"it takes CUDA tensors, and x is on {device}")
     if torch.version.hip:

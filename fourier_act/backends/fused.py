@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from fourier_act.backends.layout import plan
+from fourier_act.backends.interface import Backend
+from fourier_act.backends.layout import Layout, plan
 from fourier_act.contract.formulas.plain import column_sums
-from fourier_act.contract.op import Gradients, Op, Wanted, empty_gradients, empty_output
+from fourier_act.contract.op import MAXOUT, Gradients, Op, Wanted
+from fourier_act.contract.results import empty_gradients, empty_like, empty_output, laid_out
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +20,8 @@ class Fused:
     forward_kernel: Callable[..., None]
     # (op, layout, x, table, up, seed, grad, *Gradients)
     backward_kernel: Callable[..., None]
+    # Whether the kernels take row statistics along an axis that is not the innermost.
+    strided_rows: bool = False
 
     def forward(
         self, op: Op, x: Tensor, table: Tensor | None, up: Tensor | None, seed: Tensor | None
@@ -24,10 +29,11 @@ class Fused:
         output = empty_output(op, x)
         if not x.numel():
             return output
-        axis = None
-        if table is not None:
-            table, axis = table.contiguous(), op.axis if table.dim() == 2 else None
-        layout, (x, up, _) = plan(op, (x, up, None), axis)
+        table = None if table is None else table.contiguous()
+        planned = plan(op, (x, up, None), _channel_axis(op, table), self.strided_rows)
+        if planned is None:
+            return output.copy_(self.forward(op, x.contiguous(), table, up, seed))
+        layout, (x, up, _) = planned
         self.forward_kernel(op, layout, x, table, up, seed, output)
         return output
 
@@ -41,20 +47,76 @@ class Fused:
         grad: Tensor,
         wanted: Wanted,
     ) -> Gradients:
-        axis = None
-        if table is not None:
-            table, axis = table.contiguous(), op.axis if table.dim() == 2 else None
+        table, axis = None if table is None else table.contiguous(), _channel_axis(op, table)
         if wanted.dx_sums or wanted.dup_sums:
-            if op.rows or axis not in (None, -1, x.dim() - 1):
+            innermost = x.stride(-1) == 1 or x.is_contiguous()
+            if op.rows or axis not in (None, -1, x.dim() - 1) or not innermost:
                 found = self.backward(op, x, table, up, seed, grad, Wanted(*wanted[:4]))
                 return _with_column_sums(found, wanted)
             axis = -1
-        found = empty_gradients(x, table, wanted)
+        found = empty_gradients(op, x, table, wanted)
         if not x.numel():
             return Gradients(*[None if tensor is None else tensor.zero_() for tensor in found])
-        layout, operands = plan(op, (x, up, grad), axis)
-        self.backward_kernel(op, layout, operands[0], table, operands[1], seed, operands[2], *found)
+        planned = plan(op, (x, up, grad), axis, self.strided_rows)
+        if planned is None:
+            found = self.backward(op, x.contiguous(), table, up, seed, grad, wanted)
+            return laid_out(op, x, table, found)
+        layout, (x, up, grad_rows) = planned
+        self.backward_kernel(op, layout, x, table, up, seed, grad_rows, *found)
         return found
+
+    def planned_for(self, op: Op, x: Tensor, table: Tensor | None, up: Tensor | None) -> Backend:
+        """This backend, made quicker for operands of just these shapes and strides."""
+        if not x.numel() or op.functor == MAXOUT or not (table is None or table.is_contiguous()):
+            return self
+        planned = plan(op, (x, up, None), _channel_axis(op, table), self.strided_rows)
+        if planned is None or planned[1][0] is not x or planned[1][1] is not up:
+            return self
+        return _Planned(self, x, table, up, planned[0])
+
+
+class _Planned:
+    """Backward keeps the plan if it meets the same strides, with a gradient laid out as x is."""
+
+    def __init__(
+        self, fused: Fused, x: Tensor, table: Tensor | None, up: Tensor | None, layout: Layout
+    ) -> None:
+        self.fused, self.name, self.layout = fused, fused.name, layout
+        self.empty = torch.empty_like if x.is_contiguous() else empty_like
+        self.strides = x.stride()
+        self.backward_layout = (*layout[:5], layout[3]) if up is None else None
+
+    def forward(
+        self, op: Op, x: Tensor, table: Tensor | None, up: Tensor | None, seed: Tensor | None
+    ) -> Tensor:
+        output = self.empty(x)
+        self.fused.forward_kernel(op, self.layout, x, table, up, seed, output)
+        return output
+
+    def backward(
+        self,
+        op: Op,
+        x: Tensor,
+        table: Tensor | None,
+        up: Tensor | None,
+        seed: Tensor | None,
+        grad: Tensor,
+        wanted: Wanted,
+    ) -> Gradients:
+        layout = self.backward_layout
+        is_same = x.stride() == grad.stride() == self.strides
+        if layout is None or not is_same or not (table is None or table.is_contiguous()):
+            return self.fused.backward(op, x, table, up, seed, grad, wanted)
+        dx = self.empty(x) if wanted.dx else None
+        found = Gradients(
+            dx, torch.empty_like(table) if wanted.dtable and table is not None else None
+        )
+        self.fused.backward_kernel(op, layout, x, table, up, seed, grad, *found)
+        return found
+
+
+def _channel_axis(op: Op, table: Tensor | None) -> int | None:
+    return op.axis if table is not None and table.dim() == 2 else None
 
 
 def _with_column_sums(found: Gradients, wanted: Wanted) -> Gradients:

@@ -1,4 +1,4 @@
-"""What a backend provides. Each backend module has `load(device, functor) -> Backend`."""
+"""What a backend provides. Each backend module has `load(device, functor, dtype)`."""
 
 from typing import Protocol
 
@@ -12,7 +12,7 @@ class BackendUnavailable(RuntimeError):
 
 
 class Backend(Protocol):
-    """Takes checked operands of any strides, and returns new contiguous tensors."""
+    """Takes checked operands of any strides, and returns new tensors in x's order of axes."""
 
     @property
     def name(self) -> str: ...

@@ -122,7 +122,7 @@ def _check_gpu(device: torch.device) -> None:
         raise BackendUnavailable(f"it needs an NVIDIA GPU of sm_75 or later, not sm_{target.arch}")
 
 
-def load(device: torch.device, functor: str) -> Backend:
+def load(device: torch.device, functor: str, dtype: torch.dtype) -> Backend:
     (_check_interpreter if runtime.INTERPRETED else _check_gpu)(device)
     if functor in FUNCTORS:
         _generated(functor)

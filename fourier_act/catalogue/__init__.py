@@ -4,6 +4,7 @@ This package imports only the standard library, so the build can read it without
 """
 
 from fourier_act.catalogue import definitions
+from fourier_act.catalogue import variants as variants
 from fourier_act.catalogue.definition import Definition
 
 CATALOGUE: dict[str, Definition] = {

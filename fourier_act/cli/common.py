@@ -8,6 +8,8 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
+from fourier_act.contract.arguments import check_range
+
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 Number = TypeVar("Number", int, float)
 
@@ -48,8 +50,8 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
 def between(kind: type[Number], low: float, high: float) -> Callable[[str], Number]:
     def parse(text: str) -> Number:
         with suppress(ValueError):
-            if low <= kind(text) <= high:
-                return kind(text)
+            check_range("the value", kind(text), low, high)
+            return kind(text)
         noun = "an integer" if kind is int else "a number"
         raise argparse.ArgumentTypeError(f"must be {noun} from {low} to {high}, got {text!r}")
 

@@ -3,8 +3,8 @@
 import argparse
 import sys
 
+from fourier_act.atomic import write_atomically
 from fourier_act.cli.common import CommandError, Commands, add_run_arguments, require_train_extra
-from fourier_act.curves.files import write_atomically
 
 
 def add_parser(commands: Commands) -> argparse.ArgumentParser:

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
+from fourier_act.atomic import write_atomically
 from fourier_act.cli.common import CommandError, Commands, between
-from fourier_act.curves.files import write_atomically
 from fourier_act.curves.targets import NAMES
 from fourier_act.study.explore.document import MAX_OMEGA, MIN_OMEGA, OMEGAS, TARGETS, TITLE, page
 

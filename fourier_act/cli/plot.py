@@ -19,8 +19,8 @@ def add_parser(commands: Commands) -> argparse.ArgumentParser:
 
 def run(options: argparse.Namespace) -> None:
     require_train_extra()
+    from fourier_act.curves.curve import Curve
     from fourier_act.study import plots, runs
-    from fourier_act.study.settings import Curve
 
     found = {each: each.curves() for each in runs.find_runs(options.runs)}
     if not any(len(curves) > 1 for curves in found.values()):

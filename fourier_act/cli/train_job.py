@@ -12,14 +12,15 @@ from tqdm import tqdm
 
 from fourier_act.cli.common import print_table
 from fourier_act.cli.train_settings import machine, resolve
-from fourier_act.modules.base import activation_parameters
+from fourier_act.curves.curve import Curve
+from fourier_act.modules.parameters import activation_parameters
 from fourier_act.study import plots, runs
 from fourier_act.study.data import Loader, Splits
 from fourier_act.study.errors import StudyError
 from fourier_act.study.model import vision_transformer
 from fourier_act.study.processes import Processes, join_processes
 from fourier_act.study.runs import Checkpoint, Result, Run, Score
-from fourier_act.study.settings import Curve, Settings
+from fourier_act.study.settings import Settings
 from fourier_act.study.sources import DIGITS
 from fourier_act.study.training import Trainer
 

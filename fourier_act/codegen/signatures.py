@@ -7,11 +7,8 @@ import inspect
 
 from fourier_act.catalogue.definition import Definition
 
-COMMON_OPTIONS = (
-    "inplace: bool = False",
-    "device: torch.device | str | None = None",
-    "dtype: torch.dtype | None = None",
-)
+INPLACE = "inplace: bool = False"
+PLACEMENT = ("device: torch.device | str | None = None", "dtype: torch.dtype | None = None")
 
 
 def argument_names(definition: Definition) -> list[str]:
@@ -31,10 +28,11 @@ def _parameters(definition: Definition, learnable_type: str) -> list[str]:
 def constructor_parameters(definition: Definition) -> str:
     own = _parameters(definition, "float")
     if definition.learnable:
-        own = ["channels: int | None = None", "*", *own, "axis: int = -1", "trainable: bool = True"]
+        own = ["channels: int | None = None", "*", *own, "axis: int = -1"]
+        own += ["trainable: bool = True", INPLACE]
     else:
-        own.append("*")
-    return ", ".join(["self", *own, *COMMON_OPTIONS])
+        own += [INPLACE, "*"]  # where torch.nn has it
+    return ", ".join(["self", *own, *PLACEMENT])
 
 
 def function_parameters(definition: Definition) -> str:

@@ -7,6 +7,8 @@ from fourier_act.catalogue.definition import Definition
 from fourier_act.codegen import signatures
 
 HEADER = "# Generated from fourier_act/catalogue/definitions.py. Do not edit.\n\nimport torch\n"
+# The classes of modules/namesakes.py, which are written by hand.
+NAMESAKES = ("GELU", "Identity", "LeakyReLU", "PReLU", "Softplus")
 
 
 def _quoted(docstring: str) -> str:
@@ -15,6 +17,8 @@ def _quoted(docstring: str) -> str:
 
 
 def _class(definition: Definition) -> str:
+    if definition.class_name in NAMESAKES:
+        return f"from fourier_act.modules.namesakes import {definition.class_name}"
     attributes = [
         f"    {name}: {'torch.Tensor' if name in definition.learnable else 'float'}"
         for name in definition.arguments

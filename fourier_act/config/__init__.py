@@ -7,20 +7,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from fourier_act.catalogue import CATALOGUE
 from fourier_act.config.descriptions import Description as Description
 from fourier_act.config.descriptions import describe as describe
-from fourier_act.config.registry import (
+from fourier_act.config.fields import WIDTH
+from fourier_act.config.selection import Selection, select, validated
+from fourier_act.contract.arguments import checked_integer, suggestion
+from fourier_act.modules.blocks import FeedForward, GatedFFN
+from fourier_act.modules.lookup import (
     ALL_ACTIVATIONS,
     ALL_KEYS,
     ELEMENTWISE_ACTIVATIONS,
+    GATES,
     GLU_VARIANTS,
+    build,
     entry_for,
-    suggestion,
 )
-from fourier_act.config.selection import WIDTH, Selection, select, validated
-from fourier_act.modules.base import checked_integer
-from fourier_act.modules.blocks import FeedForward, GatedFFN
 
 __all__ = [
     "ALL_ACTIVATIONS",
@@ -33,18 +34,9 @@ __all__ = [
 ]
 
 
-def _build(selection: Selection, dim: int | None, axis: int, **placement: Any) -> nn.Module:
-    name, entry = selection.name, entry_for(selection.name)
-    arguments = {entry.keys[key]: value for key, value in selection.keys.items()}
-    if name == "maxout":
-        if dim is None:
-            raise ValueError(f"maxout needs its channel count: give dim, or {WIDTH} in the config")
-        if axis != -1:
-            raise ValueError(f"axis must be -1 for maxout, got {axis}")
-        arguments["dim"] = dim
-    elif name in CATALOGUE and CATALOGUE[name].learnable:
-        arguments.update(channels=dim, axis=axis)
-    return entry.module(**arguments, **placement)
+def _arguments(selection: Selection) -> dict[str, Any]:
+    """For the activation's constructor."""
+    return {entry_for(selection.name).keys[key]: value for key, value in selection.keys.items()}
 
 
 def get_activation(
@@ -63,13 +55,11 @@ def get_activation(
     of `ffn_activation_config`, and override it.
     """
     selection = select(config_or_name, keys)
-    if selection.name in GLU_VARIANTS:
-        raise ValueError(f"{selection.name} is a gated block with projections; use get_ffn for it")
     if dim is not None:
         dim = checked_integer("dim", dim, low=1)
     elif selection.width is not None:
         dim = validated({WIDTH: selection.width})[WIDTH]
-    return _build(selection, dim, axis, device=device, dtype=dtype)
+    return build(selection.name, dim, axis, **_arguments(selection), device=device, dtype=dtype)
 
 
 def get_ffn(
@@ -86,7 +76,9 @@ def get_ffn(
     dim = checked_integer("intermediate_size", intermediate_size, low=1)
     placement = {name: block_arguments.get(name) for name in ("device", "dtype")}
     block = GatedFFN if selection.name in GLU_VARIANTS else FeedForward
-    return block(hidden_size, dim, _build(selection, dim, -1, **placement), **block_arguments)
+    name = GATES.get(selection.name, selection.name)
+    activation = build(name, dim, **_arguments(selection), **placement)
+    return block(hidden_size, dim, activation, **block_arguments)
 
 
 def load_config(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -4,8 +4,8 @@ import inspect
 from typing import NamedTuple
 
 from fourier_act.catalogue import CATALOGUE
-from fourier_act.config.registry import ALL_ACTIVATIONS, entry_for, key_defaults
-from fourier_act.modules.blocks import GATES, GatedFFN
+from fourier_act.modules.blocks import GatedFFN
+from fourier_act.modules.lookup import ALL_ACTIVATIONS, GATES, entry_for, key_defaults
 
 
 class Description(NamedTuple):

@@ -17,16 +17,12 @@ from torch import Tensor
 
 from fourier_act.catalogue import CATALOGUE
 from fourier_act.catalogue.definition import Argument
-from fourier_act.config.registry import (
-    ALL_ACTIVATIONS,
-    DEFAULT,
-    ELEMENTWISE_ACTIVATIONS,
-    key_defaults,
-)
-from fourier_act.config.selection import KEYS, MODEL, NAME, WIDTH, canonical
+from fourier_act.config.fields import DEFAULT, KEYS, MODEL, NAME, WIDTH
+from fourier_act.contract.arguments import canonical
 from fourier_act.contract.formulas.fourier import MAX_HARMONICS
 from fourier_act.contract.formulas.rational import MAX_DEGREE
 from fourier_act.curves.targets import NAMES as CURVES
+from fourier_act.modules.lookup import ALL_ACTIVATIONS, ELEMENTWISE_ACTIVATIONS, key_defaults
 from fourier_act.modules.rational import TARGETS, VERSIONS
 
 

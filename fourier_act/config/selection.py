@@ -6,10 +6,10 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fourier_act.config.registry import ALL_ACTIVATIONS, ALL_KEYS, DEFAULT, entry_for, suggestion
+from fourier_act.config.fields import DEFAULT, FIELDS, KEYS, MODEL, NAME
+from fourier_act.contract.arguments import canonical, suggestion
+from fourier_act.modules.lookup import ALL_KEYS, checked_name, entry_for
 
-MODEL = "model"
-NAME, KEYS, WIDTH = FIELDS = ("ffn_activation", "ffn_activation_config", "ffn_hidden_size")
 # How alike a field's name must be to one of ours to count as a misspelling of it.
 MISSPELT = 0.9
 
@@ -18,20 +18,6 @@ class Selection(NamedTuple):
     name: str
     keys: dict[str, Any]  # validated, and only those of this activation
     width: Any
-
-
-def canonical(word: object) -> str:
-    return str(word).strip().lower()
-
-
-def _checked_name(name: object, argument: str) -> str:
-    accepted = f"It must be one of {', '.join(ALL_ACTIVATIONS)}."
-    if not isinstance(name, str):
-        raise ValueError(f"{argument} is {name!r}, which is not a name. {accepted}")
-    if canonical(name) not in ALL_ACTIVATIONS:
-        nearest = suggestion(canonical(name), ALL_ACTIVATIONS)
-        raise ValueError(f"{argument} is {name!r}, which is unknown.{nearest} {accepted}")
-    return canonical(name)
 
 
 def _values(level: object, field: str) -> list[Any]:
@@ -108,7 +94,7 @@ def validated(keys: dict[str, Any]) -> dict[str, Any]:
 
 def select(config_or_name: object, overrides: Mapping[str, Any]) -> Selection:
     if isinstance(config_or_name, str):
-        name, keys, width = _checked_name(config_or_name, "the activation"), {}, None
+        name, keys, width = checked_name(config_or_name), {}, None
     else:
         levels = _levels(config_or_name)
         for level in levels:
@@ -116,7 +102,7 @@ def select(config_or_name: object, overrides: Mapping[str, Any]) -> Selection:
         name, keys, width = (_field(levels, field) for field in FIELDS)
         if name is None and keys:
             warnings.warn(f"{KEYS} is given without {NAME}, so {DEFAULT} is used", stacklevel=3)
-        name = DEFAULT if name is None else _checked_name(name, NAME)
+        name = DEFAULT if name is None else checked_name(name, NAME)
     keys = _known_keys(keys, name) | _known_keys(overrides, name)
     own = {key: keys[key] for key in entry_for(name).keys if keys.get(key) is not None}
     return Selection(name, validated(own), width)

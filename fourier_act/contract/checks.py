@@ -1,8 +1,9 @@
-"""Argument checks. Kernels take raw pointers, so nothing reaches one unchecked."""
+"""Checks of a call's tensors. Kernels take raw pointers, so nothing reaches one unchecked."""
 
 import torch
 from torch import Tensor
 
+from fourier_act.contract.arguments import checked_dropout
 from fourier_act.contract.formulas import needs_seed, signature
 from fourier_act.contract.op import COMPUTE_DTYPE, MAXOUT, ROWS_CENTERED, ROWS_SCALED, Op, Wanted
 
@@ -12,16 +13,6 @@ def check_floating(name: str, tensor: object) -> None:
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if tensor.dtype not in COMPUTE_DTYPE:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {tensor.dtype}")
-
-
-def check_dtype(dtype: torch.dtype | None) -> None:
-    if dtype is not None and dtype not in COMPUTE_DTYPE:
-        raise TypeError(f"dtype must be float16, bfloat16, float32 or float64, got {dtype}")
-
-
-def check_dropout(dropout: float) -> None:
-    if not 0 <= dropout <= 1:
-        raise ValueError(f"dropout must be from 0 to 1, got {dropout}")
 
 
 def _check_like(name: str, tensor: Tensor, shape: tuple[int, ...], x: Tensor) -> None:
@@ -35,8 +26,7 @@ def _check_like(name: str, tensor: Tensor, shape: tuple[int, ...], x: Tensor) ->
 
 def check_operands(op: Op, x: Tensor, table: Tensor | None, up: Tensor | None) -> None:
     """What a caller of a module or function can get wrong."""
-    if not isinstance(x, Tensor) or x.dtype not in COMPUTE_DTYPE:
-        check_floating("x", x)
+    check_floating("x", x)
     if up is not None:
         _check_like("up", up, x.shape, x)
     if op.rows and x.dim() == 0:
@@ -63,7 +53,7 @@ def check_call(
 ) -> None:
     """All that kernels assume, for a direct call of a registered op."""
     check_operands(op, x, table, up)
-    check_dropout(op.dropout)
+    checked_dropout(op.dropout)
     expected = signature(op)
     if len(op.constants) != expected.constants:
         raise ValueError(f"{op.functor} takes {expected.constants} constants, got {op.constants}")

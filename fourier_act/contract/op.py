@@ -32,6 +32,9 @@ class Op(NamedTuple):
     dropout: float = 0.0
 
 
+IDENTITY = Op("identity")
+
+
 class Wanted(NamedTuple):
     """Which results of a backward pass to compute."""
 
@@ -52,26 +55,3 @@ class Gradients(NamedTuple):
     value: Tensor | None = None  # the forward output again
     dx_sums: Tensor | None = None  # dx summed over all axes but the last: a bias gradient
     dup_sums: Tensor | None = None
-
-
-def _empty_contiguous(like: Tensor) -> Tensor:
-    # The first form is the quickest to call.
-    return torch.empty_like(like) if like.is_contiguous() else like.new_empty(like.shape)
-
-
-def empty_output(op: Op, x: Tensor) -> Tensor:
-    if op.functor == MAXOUT:
-        return x.new_empty(x.shape[:-2] + x.shape[-1:])
-    return _empty_contiguous(x)
-
-
-def empty_gradients(x: Tensor, table: Tensor | None, wanted: Wanted) -> Gradients:
-    dx, dtable, dup, value, dx_sums, dup_sums = wanted
-    return Gradients(
-        _empty_contiguous(x) if dx else None,
-        _empty_contiguous(table) if dtable and table is not None else None,
-        _empty_contiguous(x) if dup else None,
-        _empty_contiguous(x) if value else None,
-        x.new_empty(x.shape[-1], dtype=COMPUTE_DTYPE[x.dtype]) if dx_sums else None,
-        x.new_empty(x.shape[-1], dtype=COMPUTE_DTYPE[x.dtype]) if dup_sums else None,
-    )

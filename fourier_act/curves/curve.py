@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fourier_act.catalogue.definition import Constant
+from fourier_act.contract.arguments import checked_argument
 from fourier_act.contract.formulas.fourier import MAX_HARMONICS
 
 Array = NDArray[np.float64]
@@ -17,7 +18,7 @@ _OMEGA = Constant(1.0, above=0)
 
 
 def checked_omega(value: object, name: str = "omega") -> float:
-    return _OMEGA.checked(name, value)
+    return checked_argument(name, value, _OMEGA)
 
 
 def harmonics_of(name: str, shape: tuple[int, ...]) -> int:
@@ -75,6 +76,11 @@ class Curve:
     @property
     def harmonics(self) -> int:
         return int(self.coefficients.shape[-1]) // 2
+
+    @property
+    def names(self) -> list[str]:
+        """Of the coefficients in a row."""
+        return ["a0", *(f"{letter}{k}" for letter in "ab" for k in range(1, self.harmonics + 1))]
 
     @property
     def channels(self) -> int | None:

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from fourier_act.backends import use_backend
+from fourier_act.contract import private
+from fourier_act.contract.arguments import checked_integer
 from fourier_act.contract.formulas.fourier import MAX_HARMONICS
 from fourier_act.curves.curve import Array, checked_omega
 from fourier_act.curves.targets import Target, callable_target, named_target
-from fourier_act.modules.base import checked_integer
 
 Function = str | Callable[[Any], Any]
 
@@ -55,7 +56,7 @@ def _expand_named(name: str, harmonics: int, omega: float) -> Array:
 def _plain_evaluation() -> Iterator[None]:
     """Real numbers at full precision, whatever context the caller builds a model in."""
     with (
-        torch.utils._python_dispatch._disable_current_modes(),
+        private.without_dispatch_modes(),
         torch.device("cpu"),
         torch.autocast("cpu", enabled=False),
         torch.no_grad(),

@@ -1,20 +1,16 @@
 """Curve files: JSON with the keys K, w, a0, a and b. PyTorch checkpoints are read too."""
 
 import json
-import os
 import pickle
-import shutil
-import uuid
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from fourier_act.atomic import FilePath, write_atomically
+from fourier_act.contract.arguments import checked_integer
 from fourier_act.curves.checkpoints import find_curve
 from fourier_act.curves.curve import Curve, checked_omega, join, single_number
-from fourier_act.modules.base import checked_integer
-
-FilePath = str | os.PathLike[str]
 
 _KEYS = ("K", "w", "a0", "a", "b")
 # What the five keys cannot say goes under one of our own, which no other writer's can clash with.
@@ -92,24 +88,3 @@ def write_curve(path: FilePath, curve: Curve) -> None:
     if curve.double:
         fields.setdefault(_OUR_KEY, {})["dtype"] = "float64"
     write_atomically(path, (json.dumps(fields, indent=2) + "\n").encode())
-
-
-def write_atomically(path: FilePath, content: bytes) -> None:
-    """Replace the file whole or not at all, keeping its permissions and any link to it."""
-    target = Path(path).resolve()
-    if target.exists() and not target.is_file():
-        raise OSError(f"cannot save to {path}: it is not a regular file")
-    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with temporary.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, temporary)
-        os.replace(temporary, target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
-    finally:
-        if os.path.lexists(temporary):
-            temporary.unlink()

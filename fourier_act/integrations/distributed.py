@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fourier_act.modules.base import Activation, activation_parameters
+from fourier_act.modules.base import Activation
 from fourier_act.modules.maxout import Maxout
+from fourier_act.modules.parameters import activation_parameters
 from fourier_act.ops.distributed import is_distributed, is_fsdp_unit
 from fourier_act.ops.distributed.local_shards import (
     distributed_weight,

@@ -1,16 +1,16 @@
 """What all activation modules share."""
 
-import operator
-from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from fourier_act.contract.checks import check_dtype
+from fourier_act.contract import private
+from fourier_act.contract.arguments import check_dtype
 from fourier_act.contract.op import COMPUTE_DTYPE, Op
-from fourier_act.ops.distributed import ordinary_copy
+from fourier_act.ops.distributed import local_part, ordinary_copy
 from fourier_act.ops.router import activate
 
 AnyActivation = TypeVar("AnyActivation", bound="Activation")
@@ -21,7 +21,7 @@ _saved: "WeakKeyDictionary[Activation, ref[Tensor]]" = WeakKeyDictionary()
 _loaded: "WeakKeyDictionary[Activation, tuple[list[str], dict[str, Any]]]" = WeakKeyDictionary()
 
 
-class Activation(nn.Module):
+class Activation(private.KeepsFloat32):
     """An elementwise activation, whose parameters never drop below float32."""
 
     trainable = True
@@ -69,22 +69,11 @@ class Activation(nn.Module):
         else:
             self.register_buffer(name, state)
 
-    def _apply(
-        self: AnyActivation, fn: Callable[[Tensor], Tensor], recurse: bool = True
-    ) -> AnyActivation:
-        # In 16 bits an optimiser's step is smaller than a coefficient's spacing, and is lost.
-        def at_least_float32(tensor: Tensor) -> Tensor:
-            converted = fn(tensor)
-            if converted.dtype in (torch.float16, torch.bfloat16):
-                return tensor.to(converted.device, torch.float32)
-            return converted
-
-        super()._apply(at_least_float32, recurse)  # type: ignore[no-untyped-call]
-        return self
-
     def _state_names(self) -> list[str]:
-        names = (*self._parameters, *self._buffers)
-        return [name for name in names if name not in self._non_persistent_buffers_set]
+        options = {"recurse": False, "remove_duplicate": False}
+        names = [name for name, _ in self.named_parameters("", **options)]
+        buffers = self.named_buffers("", **options)
+        return names + [name for name, _ in buffers if private.is_persistent(self, name)]
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         # Only the first name of a shared curve is the curve itself, and the others are copies.
@@ -147,42 +136,23 @@ class Activation(nn.Module):
 
 def same_values(a: Tensor, b: Tensor) -> bool:
     """Whether two entries of a checkpoint are equal. Of sharded ones, this rank's parts."""
-    a, b = (getattr(each, "_local_tensor", each).detach() for each in (a, b))
+    a, b = (local_part(each.detach()) for each in (a, b))
     if a.shape != b.shape or a.is_meta or b.is_meta:
         return a.shape == b.shape
     return torch.allclose(a, b.to(a), rtol=0, atol=0, equal_nan=True)
 
 
-def checked_integer(name: str, value: Any, low: int | None = None, high: int | None = None) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    number = operator.index(value)
-    if (low is not None and number < low) or (high is not None and number > high):
-        accepted = f"at least {low}" if high is None else f"from {low} to {high}"
-        raise ValueError(f"{name} must be {accepted}, got {number}")
-    return number
-
-
-def checked_flag(name: str, value: object) -> bool:
-    if value not in (True, False):
-        raise TypeError(f"{name} must be True or False, got {value!r}")
-    return bool(value)
+def parameter(module: nn.Module, name: str) -> Any:
+    """getattr, without the failed look-up that costs it a microsecond before it finds one."""
+    if not is_dynamo_compiling():
+        try:
+            return module.__getattr__(name)
+        except AttributeError:  # It is parametrized or pruned.
+            pass
+    return getattr(module, name)
 
 
 def check_shape(name: str, state: object, shape: tuple[int, ...]) -> None:
     """Anyone may assign a tensor of another size to a module, and a kernel would misread it."""
     if isinstance(state, Tensor) and state.shape != shape:  # a torch.fx proxy has no shape
         raise ValueError(f"{name} must have shape {shape}, got {tuple(state.shape)}")
-
-
-def activation_parameters(model: nn.Module) -> list[nn.Parameter]:
-    """Each parameter of the model's activations, once: for counts and optimiser groups."""
-    return list(dict.fromkeys(_each_parameter(model)))
-
-
-def _each_parameter(model: nn.Module) -> Iterator[nn.Parameter]:
-    from fourier_act.modules.maxout import Maxout  # which imports this module
-
-    for module in model.modules():
-        if isinstance(module, Activation | Maxout):
-            yield from module.parameters()

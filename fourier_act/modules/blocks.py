@@ -1,21 +1,23 @@
 """The feed-forward blocks."""
 
-import numbers
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fourier_act.contract.checks import check_dropout, check_dtype
-from fourier_act.modules.base import checked_flag, checked_integer
+from fourier_act.contract.arguments import (
+    check_dtype,
+    checked_choice,
+    checked_dropout,
+    checked_flag,
+    checked_integer,
+)
+from fourier_act.modules import lookup
 from fourier_act.modules.layers import check_activation
 from fourier_act.modules.mlp import feed_forward, gated_feed_forward
 
 __all__ = ["FeedForward", "GatedFFN", "make_gated_ffn"]
-
-# Each gated block's name, and the activation on its gate.
-GATES = {"swiglu": "silu", "geglu": "gelu", "reglu": "relu"}
 
 ProjectionFactory = Callable[[int, int, bool], nn.Module]
 
@@ -41,7 +43,7 @@ class FeedForward(nn.Module):
         super().__init__()
         parts = _Parts(hidden_size, intermediate_size, bias, proj_factory, device, dtype)
         self.hidden_size, self.intermediate_size = parts.hidden_size, parts.intermediate_size
-        act, drop = parts.activation(activation), _dropout(dropout)
+        act, drop = parts.activation(activation), nn.Dropout(checked_dropout(dropout))
         self.fc1 = parts.projection(self.hidden_size, self.intermediate_size)
         self.act = act
         self.drop = drop
@@ -71,7 +73,7 @@ class GatedFFN(nn.Module):
         super().__init__()
         parts = _Parts(hidden_size, intermediate_size, bias, proj_factory, device, dtype)
         self.hidden_size, self.intermediate_size = parts.hidden_size, parts.intermediate_size
-        act, drop = parts.activation(activation), _dropout(dropout)
+        act, drop = parts.activation(activation), nn.Dropout(checked_dropout(dropout))
         self.gate_proj = parts.projection(self.hidden_size, self.intermediate_size)
         self.up_proj = parts.projection(self.hidden_size, self.intermediate_size)
         self.down_proj = parts.projection(self.intermediate_size, self.hidden_size)
@@ -88,9 +90,7 @@ def make_gated_ffn(
     name: str, hidden_size: int, intermediate_size: int, *arguments: Any, **keywords: Any
 ) -> GatedFFN:
     """The block named swiglu, geglu or reglu. The rest is as for GatedFFN, from `bias` on."""
-    if not isinstance(name, str) or name.strip().lower() not in GATES:
-        raise ValueError(f"name must be one of {', '.join(GATES)}, got {name!r}")
-    activation = GATES[name.strip().lower()]
+    activation = lookup.GATES[checked_choice("name", name, lookup.GATES)]
     return GatedFFN(hidden_size, intermediate_size, activation, *arguments, **keywords)
 
 
@@ -128,18 +128,9 @@ class _Parts:
         return projection.to(device=self.device, dtype=self.dtype)
 
     def activation(self, activation: str | nn.Module) -> nn.Module:
-        from fourier_act.config import get_activation
-
         check_activation(activation)
         if isinstance(activation, nn.Module):
             return activation
-        return get_activation(
+        return lookup.build(
             activation, self.intermediate_size, device=self.device, dtype=self.dtype
         )
-
-
-def _dropout(rate: float) -> nn.Dropout:
-    if isinstance(rate, bool) or not isinstance(rate, numbers.Real):
-        raise TypeError(f"dropout must be a number from 0 to 1, got {rate!r}")
-    check_dropout(rate)
-    return nn.Dropout(float(rate))

@@ -1,9 +1,12 @@
-"""PyTorch's own operators, where they are at the memory limit and keep all of our promises.
+"""PyTorch's own operators, where they keep all of our promises and a kernel of ours is no faster.
 
-There a fused kernel could add only its cost in Python. In 16 bits our kernels are the faster.
+Some are at the memory limit in float32 and float64. The others serve only a CPU input that is too
+small for a kernel to make up for our cost in Python.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,27 +15,64 @@ from torch.nn import functional
 
 from fourier_act.backends import requested
 from fourier_act.contract.op import COMPUTE_DTYPE
-from fourier_act.ops.tensors import exporting
+from fourier_act.contract.private import exporting
 
 _WIDE = (torch.float32, torch.float64)
+# The most elements that count as small, for a formula with an exponential and for one without.
+_FEW, _MANY = 2048, 131072
 
-# By definition: the dtypes, and a function of x and the definition's constants.
-BUILTIN: dict[str, tuple[tuple[torch.dtype, ...], Callable[..., Tensor]]] = {
-    "identity": (tuple(COMPUTE_DTYPE), lambda x: x),
-    "relu": (_WIDE, torch.relu),
-    "relu6": (_WIDE, functional.relu6),
-    "leaky_relu": (_WIDE, functional.leaky_relu),
-    "hardswish": (_WIDE, functional.hardswish),
-    "brelu": (_WIDE, lambda x, bound: functional.hardtanh(x, 0.0, bound)),
-    "dis_relu": (_WIDE, lambda x, delta: torch.threshold(x, -delta, -delta)),
+
+@dataclass(frozen=True, slots=True)
+class Builtin:
+    operator: Callable[..., Tensor]  # of x and the definition's arguments
+    small: int = _FEW
+    at_any_size: Collection[torch.dtype] = ()
+    trains: bool = True
+
+    def serves(self, x: object) -> bool:
+        """Never for a backend asked for by name. Under torch.compile the router chooses."""
+        if not isinstance(x, Tensor) or requested.name:
+            return False
+        if x.dtype in self.at_any_size:
+            return self.operator is _unchanged or not is_dynamo_compiling() or exporting()
+        return (
+            not is_dynamo_compiling()
+            and type(x) is Tensor
+            and x.is_cpu
+            and x.dtype in COMPUTE_DTYPE
+            and not x.is_nested
+            and type(size := x.numel()) is int  # which under torch.jit.trace it is not
+            and size <= self.small
+            and (self.trains or not x.requires_grad)
+        )
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x
+
+
+def _relu(x: Tensor) -> Tensor:
+    return torch.relu(x) if x.dtype in _WIDE else torch.threshold(x, 0, 0)  # which keeps its input
+
+
+_at_memory_limit = partial(Builtin, small=_MANY, at_any_size=_WIDE)
+
+BUILTIN = {
+    "identity": Builtin(_unchanged, at_any_size=COMPUTE_DTYPE),
+    "relu": _at_memory_limit(_relu),
+    "relu6": _at_memory_limit(functional.relu6),
+    "leaky_relu": _at_memory_limit(functional.leaky_relu),
+    "hardswish": _at_memory_limit(functional.hardswish),
+    "brelu": _at_memory_limit(lambda x, bound: functional.hardtanh(x, 0.0, bound)),
+    "dis_relu": _at_memory_limit(lambda x, delta: torch.threshold(x, -delta, -delta)),
+    "vrelu": Builtin(torch.abs, _MANY),
+    "silu": Builtin(functional.silu),
+    "elu": Builtin(functional.elu),
+    "selu": Builtin(functional.selu),
+    # These keep their output, which the caller could then not change in place.
+    "sigmoid": Builtin(torch.sigmoid, trains=False),
+    "tanh": Builtin(torch.tanh, trains=False),
+    # The gradients of these miss our bounds.
+    "celu": Builtin(functional.celu, trains=False),
+    "arctan": Builtin(torch.atan, trains=False),
 }
-# For their backward Inductor keeps a mask of bytes, which on a CPU costs 30 times the operator.
-_MASKED = ("relu", "relu6", "leaky_relu", "brelu", "dis_relu")
-
-
-def stands_in(name: str, x: object) -> bool:
-    """Never for a backend asked for by name."""
-    if not (isinstance(x, Tensor) and x.dtype in BUILTIN[name][0]) or requested.name:
-        return False
-    masked = is_dynamo_compiling() and name in _MASKED and x.is_cpu and x.requires_grad
-    return not masked or exporting()

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.overrides import handle_torch_function, has_torch_function_variadic
 
+from fourier_act.atomic import FilePath
+from fourier_act.contract.arguments import checked_flag, checked_integer
 from fourier_act.contract.checks import check_floating
 from fourier_act.contract.formulas.fourier import MAX_HARMONICS
 from fourier_act.contract.op import Op
@@ -22,9 +23,11 @@ from fourier_act.curves.curve import (
     single_number,
 )
 from fourier_act.curves.euler import Function, expand, fourier_coefficients
-from fourier_act.curves.files import FilePath, read_curve, write_curve
-from fourier_act.modules.base import Activation, check_shape, checked_flag, checked_integer
-from fourier_act.ops.distributed import assign, whole
+from fourier_act.curves.files import read_curve, write_curve
+from fourier_act.modules.base import Activation, check_shape, parameter
+from fourier_act.modules.tables import spread
+from fourier_act.ops import proxies
+from fourier_act.ops.distributed import assign, full_value
 from fourier_act.ops.router import activate
 
 __all__ = ["FourierActivation", "fourier_coefficients"]
@@ -34,10 +37,14 @@ Device = torch.device | str | None
 AnyFourier = TypeVar("AnyFourier", bound="FourierActivation")
 
 
-def _bind(coefficients: Tensor, harmonics: int, omega: Any, axis: int) -> tuple[Op, Tensor]:
+def _bind(coefficients: Tensor, shape: Sequence[int], omega: Any, axis: int) -> tuple[Op, Tensor]:
+    """`shape` is that of the coefficients, which under torch.fx cannot tell it."""
+    harmonics = shape[-1] // 2
     if isinstance(omega, (float, int)):
         return Op("fourier", (harmonics, 0), (omega,), axis), coefficients
-    column = omega.reshape(1).expand_as(coefficients[..., :1])
+    column = omega.reshape(1)
+    if len(shape) == 2:
+        column = spread(column, shape[0]).unsqueeze(-1)
     return Op("fourier", (harmonics, 1), (0.0,), axis), torch.cat([coefficients, column], -1)
 
 
@@ -49,11 +56,10 @@ def fourier(
     `coefficients` holds a0, a1..aK, b1..bK: one row for all of x, or one for each channel on
     `axis`. `omega` is a positive number, or a tensor of one element, which gets a gradient.
     """
-    operands = (x, coefficients, omega)
-    if not isinstance(coefficients, Tensor) and has_torch_function_variadic(*operands):
-        return handle_torch_function(fourier, operands, *operands, axis=axis)  # a torch.fx proxy
+    if proxies.is_proxy(x) or proxies.is_proxy(coefficients):
+        return proxies.record(fourier, x, coefficients, omega, axis=axis)
     check_floating("coefficients", coefficients)
-    harmonics = harmonics_of("coefficients", coefficients.shape)
+    harmonics_of("coefficients", coefficients.shape)
     if isinstance(omega, Tensor):
         check_floating("omega", omega)
         if omega.numel() != 1 or omega.device != coefficients.device:
@@ -63,7 +69,7 @@ def fourier(
             )
     else:
         omega = checked_omega(omega)
-    op, table = _bind(coefficients, harmonics, omega, checked_integer("axis", axis))
+    op, table = _bind(coefficients, coefficients.shape, omega, checked_integer("axis", axis))
     return activate(op, x, table)
 
 
@@ -145,12 +151,9 @@ class FourierActivation(Activation):
                 self.omega = self._start.omega
 
     def bind(self) -> tuple[Op, Tensor]:
-        # As an attribute, a parameter is found only after a failed look-up, which is slow.
-        coefficients: Tensor | None = self._parameters.get("coefficients")
-        if coefficients is None or coefficients.shape != self._shape:
-            coefficients = self.coefficients
-            check_shape("coefficients", coefficients, self._shape)
-        return _bind(coefficients, self.harmonics, self.omega, self.axis)
+        coefficients = parameter(self, "coefficients")
+        check_shape("coefficients", coefficients, self._shape)
+        return _bind(coefficients, self._shape, self.omega, self.axis)
 
     @property
     def a0(self) -> Tensor:
@@ -180,7 +183,7 @@ class FourierActivation(Activation):
     def save(self, path: FilePath) -> None:
         """Write the curve as JSON. If that fails, a file already at `path` is left as it was."""
         try:
-            curve = Curve.of(whole(self.coefficients), whole(self.omega), self.axis)
+            curve = Curve.of(full_value(self.coefficients), full_value(self.omega), self.axis)
         except ValueError as error:
             raise ValueError(f"cannot save the curve to {path}: {error}") from error
         write_curve(path, curve)

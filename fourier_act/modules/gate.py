@@ -5,14 +5,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import handle_torch_function
 
+from fourier_act.contract import private
+from fourier_act.contract.arguments import canonical
 from fourier_act.contract.checks import check_floating
 from fourier_act.contract.op import COMPUTE_DTYPE, MAXOUT, Op
+from fourier_act.modules import lookup
 from fourier_act.modules.base import Activation
 from fourier_act.modules.layers import check_activation, is_fusable
+from fourier_act.ops import proxies
+from fourier_act.ops.dispatch import in_memory
 from fourier_act.ops.router import activate
-from fourier_act.ops.tensors import in_memory, transforming
 
 __all__ = ["gated"]
 
@@ -23,14 +26,12 @@ def gated(gate: Tensor, up: Tensor, activation: str | nn.Module = "silu") -> Ten
     They have one shape and dtype, and may be the halves of one tensor. A name stands for that
     activation as it starts and in eval mode; to learn its parameters, pass a module.
     """
-    if not isinstance(gate, Tensor) or gate.dtype not in COMPUTE_DTYPE:
-        if not isinstance(gate, Tensor) and hasattr(gate, "__torch_function__"):  # a torch.fx proxy
-            if isinstance(activation, str):
-                return handle_torch_function(gated, (gate,), gate, up, activation)
-            return torch.mul(activation(gate), up)
-        check_floating("gate", gate)
-    if not isinstance(up, Tensor) or up.dtype not in COMPUTE_DTYPE:
-        check_floating("up", up)
+    if proxies.is_proxy(gate):
+        if isinstance(activation, str):
+            return proxies.record(gated, gate, up, activation)
+        return torch.mul(activation(gate), up)
+    check_floating("gate", gate)
+    check_floating("up", up)
     if isinstance(activation, str):
         fields, start = _starting_curve(activation)
         return activate(Op(*fields), gate, _table(start, gate) if start else None, up)
@@ -41,25 +42,20 @@ def gated(gate: Tensor, up: Tensor, activation: str | nn.Module = "silu") -> Ten
     return torch.mul(activation(gate), up)
 
 
+@private.constant_result
 def _starting_curve(name: str) -> tuple[tuple[Any, ...], tuple[float, ...]]:
     """The fields of a name's Op, and its parameters."""
     return _look_up(name)
-
-
-# What torch.compiler.assume_constant_result does, without its import of torch._dynamo.
-_starting_curve._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @cache
 def _look_up(name: str) -> tuple[tuple[Any, ...], tuple[float, ...]]:
     from concurrent.futures import ThreadPoolExecutor
 
-    from fourier_act.config import get_activation
-
     def read() -> tuple[tuple[Any, ...], tuple[float, ...]]:
-        if name.strip().lower() == MAXOUT:
+        if canonical(name) == MAXOUT:
             raise ValueError("activation 'maxout' has random weights; pass a Maxout module instead")
-        module = get_activation(name, dtype=torch.float64).eval()
+        module = lookup.build(name, dtype=torch.float64).eval()
         assert isinstance(module, Activation)
         op, table = module.bind()
         return tuple(op), () if table is None else tuple(table.tolist())
@@ -71,7 +67,7 @@ def _look_up(name: str) -> tuple[tuple[Any, ...], tuple[float, ...]]:
 
 def _table(values: tuple[float, ...], gate: Tensor) -> Tensor:
     dtype = COMPUTE_DTYPE[gate.dtype]
-    if in_memory(gate) and not transforming():
+    if in_memory(gate) and not private.transforming():
         return _kept_table(values, dtype, gate.device)
     return torch.tensor(values, dtype=dtype, device=gate.device)
 

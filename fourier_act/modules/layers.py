@@ -5,11 +5,14 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as every_module
 
-from fourier_act.contract.checks import check_dropout
-from fourier_act.modules.base import Activation
+from fourier_act.contract.arguments import checked_dropout
+from fourier_act.contract.private import has_hooks
+from fourier_act.modules.base import Activation, parameter
 from fourier_act.modules.elementwise import WithBuiltin
+from fourier_act.ops.dispatch import ORDINARY_TYPES
+
+Layer = Callable[[Tensor], Tensor]
 
 # Kept to notice a library that replaces one of them on the class.
 _CALL = nn.Module.__call__
@@ -20,27 +23,13 @@ _ACTIVATION_FORWARDS = (Activation.forward, WithBuiltin.forward)
 
 def is_intercepted(module: nn.Module) -> bool:
     """Whether calling the module runs anything other than its class's forward."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or every_module._global_forward_hooks
-        or every_module._global_forward_pre_hooks
-        or every_module._global_backward_hooks
-        or every_module._global_backward_pre_hooks
-        or "forward" in module.__dict__
-        or module._compiled_call_impl is not None
-        or type(module).__call__ is not _CALL
-    )
+    return has_hooks(module) or "forward" in module.__dict__ or type(module).__call__ is not _CALL
 
 
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether it is a dense tensor, of no subclass that could give operators another meaning."""
     return (
-        type(tensor) in (Tensor, nn.Parameter)
-        and tensor.layout == torch.strided
-        and not tensor.is_nested
+        type(tensor) in ORDINARY_TYPES and tensor.layout is torch.strided and not tensor.is_nested
     )
 
 
@@ -48,16 +37,19 @@ def linear_parameters(module: Any) -> tuple[Tensor, Tensor | None] | None:
     """The (out, in) weight and the bias of a plain projection. None if it has to be called."""
     kind = type(module)
     linear = kind is nn.Linear and kind.forward is _LINEAR_FORWARD
-    conv1d = kind.__name__ == "Conv1D" and kind.__module__ == "transformers.pytorch_utils"
-    if not (linear or conv1d) or is_intercepted(module):
+    if not (linear or _is_conv1d(kind)) or is_intercepted(module):
         return None
-    weight, bias = module.weight, module.bias
+    weight, bias = parameter(module, "weight"), parameter(module, "bias")
     if not is_ordinary(weight) or not (bias is None or is_ordinary(bias)) or not weight.numel():
         return None
-    return weight.t() if conv1d else weight, bias
+    return weight if linear else weight.t(), bias
 
 
-def is_fusable(activation: Callable[[Tensor], Tensor]) -> TypeGuard[Activation]:
+def _is_conv1d(kind: type) -> bool:
+    return kind.__name__ == "Conv1D" and kind.__module__ == "transformers.pytorch_utils"
+
+
+def is_fusable(activation: Layer) -> TypeGuard[Activation]:
     """Whether `bind` says all that calling the activation would do."""
     return (
         isinstance(activation, Activation)
@@ -78,8 +70,7 @@ def dropout_rate(dropout: nn.Module | float) -> float | None:
         rate = dropout.p if dropout.training else 0.0
     else:
         return None
-    check_dropout(rate)
-    return float(rate)
+    return checked_dropout(rate) if rate else 0.0
 
 
 def check_activation(activation: object) -> None:

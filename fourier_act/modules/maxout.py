@@ -2,11 +2,11 @@
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import handle_torch_function
 
-from fourier_act.contract.checks import check_dtype, check_floating
+from fourier_act.contract.arguments import check_dtype, checked_integer
+from fourier_act.contract.checks import check_floating
 from fourier_act.contract.op import MAXOUT, Op
-from fourier_act.modules.base import checked_integer
+from fourier_act.ops import proxies
 from fourier_act.ops.nested import split_last_axis
 from fourier_act.ops.router import activate
 
@@ -17,8 +17,8 @@ _SELECT = Op(MAXOUT)
 
 def maxout(x: Tensor, weight: Tensor, bias: Tensor | None = None, pieces: int = 2) -> Tensor:
     """The largest of `pieces` affine maps. `weight` and `bias` hold them one after another."""
-    if not isinstance(x, Tensor) and hasattr(x, "__torch_function__"):  # a torch.fx proxy
-        return handle_torch_function(maxout, (x,), x, weight, bias, pieces)
+    if proxies.is_proxy(x):
+        return proxies.record(maxout, x, weight, bias, pieces)
     pieces = checked_integer("pieces", pieces, low=1)
     check_floating("weight", weight)
     if weight.dim() != 2 or weight.shape[0] % pieces:
@@ -41,7 +41,7 @@ def maxout(x: Tensor, weight: Tensor, bias: Tensor | None = None, pieces: int = 
 
 
 def _check_input(x: Tensor, dim: int) -> None:
-    if not isinstance(x, Tensor) and hasattr(x, "__torch_function__"):  # a proxy has no shape
+    if proxies.is_proxy(x):
         return
     check_floating("x", x)
     if x.dim() == 0 or x.size(-1) != dim:

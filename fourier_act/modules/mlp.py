@@ -3,26 +3,23 @@
 `dropout` is a module, or the rate to apply now. Any block that has these layers can call them.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
-
-import torch
 from torch import Tensor, nn
 
 from fourier_act.contract.checks import check_floating
-from fourier_act.contract.op import COMPUTE_DTYPE, Op
+from fourier_act.contract.op import COMPUTE_DTYPE, IDENTITY, Op
+from fourier_act.contract.private import exporting
 from fourier_act.modules import parallel
-from fourier_act.modules.layers import dropout_rate, is_fusable, is_ordinary, linear_parameters
-from fourier_act.ops import block
-from fourier_act.ops.block import Projected
-from fourier_act.ops.direct import in_row_major_order
+from fourier_act.modules.layers import (
+    Layer,
+    dropout_rate,
+    is_fusable,
+    is_ordinary,
+    linear_parameters,
+)
+from fourier_act.ops.block import block
 from fourier_act.ops.distributed import is_distributed
 from fourier_act.ops.distributed.local_shards import distributed_weight
-from fourier_act.ops.dropout import dropout as fused_dropout
 from fourier_act.ops.router import activate
-from fourier_act.ops.tensors import dispatchable, exporting, transforming
-
-Layer = Callable[[Tensor], Tensor]
 
 
 def feed_forward(
@@ -31,15 +28,12 @@ def feed_forward(
     """fc2(dropout(activation(fc1(x))))."""
     if _spans_ranks(x, fc1):
         return parallel.feed_forward(x, fc1, activation, fc2, dropout)
-    if _as_written(x):
+    if _must_call_layers(x):
         return fc2(apply_dropout(activation(fc1(x)), dropout))
-    hidden = _activated(x, fc1, activation)
     rate = dropout_rate(dropout)
-    if rate is None or not _suits_kernels(hidden.x.output):
-        return fc2(apply_dropout(_evaluate(hidden), dropout))
-    if rate:
-        hidden = _Pass(hidden.op._replace(dropout=rate), hidden.x, hidden.table)
-    return _evaluate(hidden, fc2)
+    if rate is None:
+        return fc2(apply_dropout(_fused(x, fc1, None, activation, 0.0, None), dropout))
+    return _fused(x, fc1, None, activation, rate, fc2)
 
 
 def gated_feed_forward(
@@ -53,54 +47,33 @@ def gated_feed_forward(
     """dropout(down_proj(activation(gate_proj(x)) * up_proj(x)))."""
     if _spans_ranks(x, gate_proj):
         return parallel.gated_feed_forward(x, gate_proj, up_proj, activation, down_proj, dropout)
-    if _as_written(x):
+    if _must_call_layers(x):
         return apply_dropout(down_proj(activation(gate_proj(x)) * up_proj(x)), dropout)
-    gate = _activated(x, gate_proj, activation)
-    up = _projected(x, up_proj)
-    if _are_alike(gate.x.output, up.output):
-        output = _evaluate(_Pass(gate.op, gate.x, gate.table, up), down_proj)
-    else:
-        output = down_proj(_evaluate(gate) * up.reattached())
-    return apply_dropout(output, dropout)
+    return apply_dropout(_fused(x, gate_proj, up_proj, activation, 0.0, down_proj), dropout)
 
 
 def apply_dropout(x: Tensor, dropout: nn.Module | float) -> Tensor:
     """A dropout that stands by itself, through the kernels where it is plain."""
     rate = dropout_rate(dropout)
     if rate is not None and _suits_kernels(x):
-        return fused_dropout(x, rate)
+        return activate(Op("identity", dropout=rate), x) if rate else x
     if isinstance(dropout, nn.Module):
         output: Tensor = dropout(x)
         return output
     return nn.functional.dropout(x, dropout) if dropout else x
 
 
-class _Pass(NamedTuple):
-    """A kernel call that is yet to be made: dropout(f(x; table) * up)."""
-
-    op: Op
-    x: Projected
-    table: Tensor | None = None
-    up: Projected | None = None
-
-
 def _spans_ranks(x: Tensor, first: Layer) -> bool:
     return is_distributed(x) or distributed_weight(first) is not None
 
 
-def _as_written(x: Tensor) -> bool:
+def _must_call_layers(x: Tensor) -> bool:
     """Exporters, torch.fx and tensor subclasses get to see the layers one by one."""
     return not is_ordinary(x) or exporting()
 
 
 def _suits_kernels(x: Tensor) -> bool:
-    return not _as_written(x) and x.dtype in COMPUTE_DTYPE
-
-
-def _are_alike(gate: Tensor, up: Tensor) -> bool:
-    if not (_suits_kernels(gate) and _suits_kernels(up)):
-        return False
-    return gate.shape == up.shape and gate.dtype == up.dtype and gate.device == up.device
+    return not _must_call_layers(x) and x.dtype in COMPUTE_DTYPE
 
 
 def _check_input(x: Tensor, weight: Tensor) -> None:
@@ -113,67 +86,54 @@ def _check_input(x: Tensor, weight: Tensor) -> None:
         raise ValueError(f"x must be on the block's device, {weight.device}, got {x.device}")
 
 
-def _projected(x: Tensor, projection: Layer, feeds_kernel: bool = True) -> Projected:
-    parameters = linear_parameters(projection)
-    if parameters is not None:
-        _check_input(x, parameters[0])
-        if feeds_kernel:
-            return block.project(x, *parameters)
-    return Projected(projection(x))
+def _fused(
+    x: Tensor,
+    first: Layer,
+    up_proj: Layer | None,
+    activation: Layer,
+    rate: float,
+    last: Layer | None,
+) -> Tensor:
+    """last(dropout(activation(first(x)) * up_proj(x))). A layer that is None is left out."""
+    first_parameters = linear_parameters(first)
+    if first_parameters is not None:
+        _check_input(x, first_parameters[0])
+    up_parameters = (None, None) if up_proj is None else linear_parameters(up_proj)
+    if (
+        first_parameters is not None
+        and up_parameters is not None
+        and is_fusable(activation)
+        and (up_parameters[0] is None or up_parameters[0].shape == first_parameters[0].shape)
+    ):
+        op, table = activation.bind()
+        return _finish(op, rate, (x, table, None, *first_parameters, *up_parameters), last)
 
-
-def _activated(x: Tensor, projection: Layer, activation: Layer) -> _Pass:
-    if not is_fusable(activation):
-        called = activation(_projected(x, projection, feeds_kernel=False).output)
-        return _Pass(Op("identity"), Projected(called))
-    hidden = _projected(x, projection)
-    op, table = activation.bind()
-    return _Pass(op, hidden, table)
-
-
-def _evaluate(hidden: _Pass, last: Layer | None = None) -> Tensor:
-    """The pass and then the last projection, keeping as little for backward as can be."""
-    op, x, table, up = hidden
-    biased = x.detached_bias is not None or (up is not None and up.detached_bias is not None)
-    if op.functor == "identity" and up is None and not (biased or op.dropout):
-        value = x.output
+    hidden = first(x)
+    if is_fusable(activation):
+        op, table = activation.bind()
     else:
-        trained = _trains_on_kernels(hidden)
-        parameters = _trained_parameters(last, x.output) if trained and last is not None else None
-        if parameters is not None:
-            return block.activate_projected(op, x, table, up, *parameters)
-        if trained and biased:
-            value = block.activate_projected(op, x, table, up)
-        elif op.functor == "identity" and up is None:
-            value = fused_dropout(x.reattached(), op.dropout)
-        else:
-            value = activate(op, x.reattached(), table, None if up is None else up.reattached())
+        op, table, hidden = IDENTITY, None, activation(hidden)
+    up = None if up_proj is None else up_proj(x)
+    has_work = op is not IDENTITY or up is not None or rate
+    if has_work and _suits_kernels(hidden) and (up is None or _are_alike(hidden, up)):
+        return _finish(op, rate, (hidden, table, up, None, None, None, None), last)
+    value = hidden if op is IDENTITY else activate(op, hidden, table)
+    value = apply_dropout(value if up is None else value * up, rate)
     return value if last is None else last(value)
 
 
-def _trains_on_kernels(hidden: _Pass) -> bool:
-    """Whether the pass has a backward, and the blocks' Function can take its operands."""
-    _, x, table, up = hidden
-    if not torch.is_grad_enabled() or transforming() or not _suits_kernels(x.output):
-        return False
-    operands = (table, *x) if up is None else (table, *x, *up)
-    return (
-        any(tensor is not None and tensor.requires_grad for tensor in operands)
-        and in_row_major_order(x.output)
-        and dispatchable(table)
-    )
+def _are_alike(gate: Tensor, up: Tensor) -> bool:
+    alike = _suits_kernels(up) and gate.shape == up.shape
+    return alike and gate.dtype == up.dtype and gate.device == up.device
 
 
-def _trained_parameters(projection: Layer, x: Tensor) -> tuple[Tensor, Tensor | None] | None:
-    """A plain projection's parameters as it would apply them to x, unless its weight is frozen."""
-    parameters = linear_parameters(projection)
-    if parameters is None or not parameters[0].requires_grad:
-        return None
-    weight, bias = parameters
-    device = x.device.type
-    if device != "meta" and torch.is_autocast_enabled(device) and weight.dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(device)
-        if x.dtype != dtype:
-            return None
-        return weight.to(dtype), None if bias is None else bias.to(dtype)
-    return parameters
+def _finish(op: Op, rate: float, operands: tuple[Tensor | None, ...], last: Layer | None) -> Tensor:
+    """Runs the pass and the last projection, given the block's operands that come before that."""
+    if rate:
+        op = op._replace(dropout=rate)
+    parameters = linear_parameters(last)
+    if parameters is not None:
+        return block(op, *operands, *parameters)
+    x, table, up, first_weight = operands[:4]
+    value = activate(op, x, table, up) if first_weight is None else block(op, *operands, None, None)
+    return value if last is None else last(value)

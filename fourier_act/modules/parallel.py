@@ -4,20 +4,17 @@ Between the projections a shard is a DTensor, whichever form the layers prefer, 
 parameters get their whole gradient and each shard gets a mask of its own.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from fourier_act.contract.op import Op
 from fourier_act.modules.base import Activation
-from fourier_act.modules.layers import dropout_rate, is_fusable
+from fourier_act.modules.layers import Layer, dropout_rate, is_fusable
 from fourier_act.modules.maxout import Maxout
 from fourier_act.ops.distributed import is_distributed
 from fourier_act.ops.distributed.local_shards import with_placement
 from fourier_act.ops.router import activate, prepare
-
-Layer = Callable[[Tensor], Tensor]
 
 
 class Hidden:
@@ -66,7 +63,7 @@ def gated_feed_forward(
     if not rate:
         return output
     op = Op("identity", dropout=rate)
-    _, seed = prepare(op, output, None, None)
+    _, seed = prepare(op, output, None)
     if seed is not None and is_distributed(gate.x) and not is_distributed(output):
         seed = _output_seed(seed, gate.x, output)
     return activate(op, output, seed=seed)
@@ -74,9 +71,10 @@ def gated_feed_forward(
 
 def _output_seed(seed: Tensor, hidden: Any, output: Tensor) -> Tensor:
     """The ranks' outputs are replicas that need one mask, unless they were scattered by rows."""
-    from fourier_act.ops.distributed.sharded import agreed, shard_seed
+    from fourier_act.ops.distributed.sharded import from_first_rank, shard_seed
 
     mesh = hidden.device_mesh
-    seed = agreed(seed, hidden)  # on every rank, though uneven shards may disagree on the rest
+    # On every rank, though uneven shards may disagree on the rest.
+    seed = from_first_rank(seed, hidden)
     scattered = output.shape[:-1] != hidden.shape[:-1]
     return shard_seed(seed, mesh, [True] * mesh.ndim) if scattered else seed

@@ -1,14 +1,16 @@
 """The rational activation (RAF): its function and its module."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from fourier_act.contract.arguments import checked_choice, checked_flag, checked_integer
 from fourier_act.contract.checks import check_floating
 from fourier_act.contract.formulas.rational import FORMS, MAX_DEGREE
 from fourier_act.contract.op import COMPUTE_DTYPE, ROWS_SCALED, ROWS_UNCHANGED, Op
-from fourier_act.modules.base import Activation, check_shape, checked_flag, checked_integer
+from fourier_act.modules.base import Activation, check_shape, parameter
+from fourier_act.ops import proxies
 from fourier_act.ops.distributed import assign, uniform
 from fourier_act.ops.router import activate
 
@@ -30,14 +32,6 @@ TARGETS: dict[str, tuple[str, tuple[float, ...]]] = {
     "silu": ("silu", ()),
     "identity": ("identity", ()),
 }
-
-
-def _checked_choice(name: str, value: object, choices: Collection[str]) -> str:
-    if isinstance(value, str):
-        for spelling in (value.upper(), value.lower()):
-            if spelling in choices:
-                return spelling
-    raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
 
 
 def _bind(
@@ -78,13 +72,11 @@ def raf(
     training: bool = False,
 ) -> Tensor:
     """P(x) / Q(x), as `RationalActivation` describes. The lengths give the degrees."""
-    if not isinstance(x, Tensor) and hasattr(x, "__torch_function__"):  # a torch.fx proxy
+    if proxies.is_proxy(x):
         options = {"input_scaling": input_scaling, "training": training}
-        return torch.overrides.handle_torch_function(
-            raf, (x,), x, numerator, denominator, version, **options
-        )
+        return proxies.record(raf, x, numerator, denominator, version, **options)
     check_floating("x", x)
-    version = _checked_choice("version", version, VERSIONS)
+    version = checked_choice("version", version, VERSIONS)
     input_scaling = checked_flag("input_scaling", input_scaling)
     training = checked_flag("training", training)
     degrees = (
@@ -134,8 +126,8 @@ class RationalActivation(Activation):
             raise ValueError(f"degrees must be two integers, such as (5, 4), got {degrees!r}")
         m, n = (checked_integer("degrees", degree, 1, MAX_DEGREE) for degree in degrees)
         self.degrees = (m, n)
-        self.version = _checked_choice("version", version, VERSIONS)
-        self.approx_func = _checked_choice("approx_func", approx_func, TARGETS)
+        self.version = checked_choice("version", version, VERSIONS)
+        self.approx_func = checked_choice("approx_func", approx_func, TARGETS)
         self.trainable = checked_flag("trainable", trainable)
         self.input_scaling = checked_flag("input_scaling", input_scaling)
         self._shapes = (m + 1,), (n + (self.version == "C"),)
@@ -152,7 +144,7 @@ class RationalActivation(Activation):
                 assign(state, values)
 
     def bind(self) -> tuple[Op, Tensor]:
-        p, d = self.numerator, self.denominator
+        p, d = parameter(self, "numerator"), parameter(self, "denominator")
         check_shape("numerator", p, self._shapes[0])
         check_shape("denominator", d, self._shapes[1])
         return _bind(p, d, self.degrees, self.version, self.input_scaling, self.training)

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
-from torch.utils._python_dispatch import _disable_current_modes
 
 from fourier_act.catalogue import CATALOGUE
+from fourier_act.contract import private
 from fourier_act.contract.op import SCALED_BOUND
 
 Array: TypeAlias = NDArray[np.float64]
@@ -171,7 +171,7 @@ def fit(
     name: str, constants: tuple[float, ...], degrees: tuple[int, int], form: str
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """The coefficients of P and of Q that follow the named activation, given its constants."""
-    with _disable_current_modes():  # a model may be built of fake tensors
+    with private.without_dispatch_modes():  # a model may be built of fake tensors
         target = CATALOGUE[name].formula(torch.from_numpy(SCALED_BOUND * T), *constants).numpy()
     search = _search(form, degrees[1])
     fits = [_descend(target, degrees[0], search, start) for start in search.starts]

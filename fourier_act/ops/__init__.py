@@ -1,1 +1,9 @@
-"""The path of every call: router, then the autograd Function or a registered op, then a backend."""
+"""The path of every call.
+
+router.py       checks an activation's call, and sends it on
+block.py        the same for a block
+dispatch.py     picks a direct call of a backend, a registered operator or the plain formula
+activate.py     the activations' autograd Function
+registered.py   the operators through which tracers see the kernels
+compiled.py     what torch.compile records, and when Inductor gets the formula
+"""

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fourier_act.contract import private
 from fourier_act.contract.op import MAXOUT, Op
 
 
@@ -53,7 +54,7 @@ def _jagged(
     channel_axis: int | None,
 ) -> Tensor:
     """One call, on the values of all the sequences."""
-    ragged = x._ragged_idx
+    ragged, shortest, longest = private.jagged_details(x)
     rows = ragged == x.dim() - 1 and op.rows
     if ragged == channel_axis or rows or (op.functor == MAXOUT and ragged >= x.dim() - 2):
         raise ValueError(
@@ -61,5 +62,5 @@ def _jagged(
         )
     values = on_dense(op, x.values(), table, None if up is None else up.values())
     return torch.nested.nested_tensor_from_jagged(
-        values, x.offsets(), x.lengths(), ragged, x._maybe_min_seqlen, x._maybe_max_seqlen
+        values, x.offsets(), x.lengths(), ragged, shortest, longest
     )

@@ -8,11 +8,13 @@ from torch import Tensor
 
 from fourier_act import backends
 from fourier_act.contract.checks import check_backward, check_call
-from fourier_act.contract.op import Gradients, Op, Wanted, empty_gradients, empty_output
+from fourier_act.contract.op import Gradients, Op, Wanted
+from fourier_act.contract.results import empty_gradients, empty_output
+from fourier_act.ops import known
 
 _TENSORS = "Tensor x, Tensor? table, Tensor? up, Tensor? seed"
 # The backend's name ("" for the default), then the fields of Op.
-_SETTINGS = (
+SETTINGS = (
     "str backend, str functor, int[] sizes, float[] constants, int axis, int rows, "
     "float centering, float dropout"
 )
@@ -40,13 +42,20 @@ def _checked_backward(
     return backend, op, wanted
 
 
-def _forward(x: Tensor, *rest: Any) -> Tensor:
-    backend, op = _checked_forward(x, *rest)
-    return backends.choose(backend, op, x).forward(op, x, *rest[:3])
+def _checked_once(check: Callable[..., Any], tensors: tuple[Any, ...], settings: Any) -> Any:
+    """A graph makes the same calls at every run."""
+    kinds = [None if t is None else (t.shape, t.dtype, t.device) for t in tensors]
+    key = (*kinds, *[tuple(each) if type(each) is list else each for each in settings])
+    return known.CALLS.get(key) or known.remember(key, check(*tensors, *settings))
+
+
+def _forward(x: Tensor, table: Any, up: Any, seed: Any, *settings: Any) -> Tensor:
+    backend, op = _checked_once(_checked_forward, (x, table, up, seed), settings)
+    return backends.choose(backend, op, x).forward(op, x, table, up, seed)
 
 
 def _backward(x: Tensor, table: Any, up: Any, seed: Any, grad: Tensor, *rest: Any) -> list[Tensor]:
-    backend, op, wanted = _checked_backward(x, table, up, seed, grad, *rest)
+    backend, op, wanted = _checked_once(_checked_backward, (x, table, up, seed, grad), rest)
     results = backends.choose(backend, op, x).backward(op, x, table, up, seed, grad, wanted)
     return [result for result in results if result is not None]
 
@@ -57,8 +66,8 @@ def _forward_shape(x: Tensor, *rest: Any) -> Tensor:
 
 
 def _backward_shapes(x: Tensor, table: Any, *rest: Any) -> list[Tensor]:
-    wanted = _checked_backward(x, table, *rest)[2]
-    return [result for result in empty_gradients(x, table, wanted) if result is not None]
+    _, op, wanted = _checked_backward(x, table, *rest)
+    return [result for result in empty_gradients(op, x, table, wanted) if result is not None]
 
 
 def _register(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
@@ -67,10 +76,10 @@ def _register(name: str, schema: str, real: Callable[..., Any], fake: Callable[.
     torch.library.register_fake(f"fourier_act::{name}", fake)
 
 
-_register("forward", f"({_TENSORS}, {_SETTINGS}) -> Tensor", _forward, _forward_shape)
+_register("forward", f"({_TENSORS}, {SETTINGS}) -> Tensor", _forward, _forward_shape)
 _register(
     "backward",
-    f"({_TENSORS}, Tensor grad, bool[6] wanted, {_SETTINGS}) -> Tensor[]",
+    f"({_TENSORS}, Tensor grad, bool[6] wanted, {SETTINGS}) -> Tensor[]",
     _backward,
     _backward_shapes,
 )

@@ -2,18 +2,19 @@
 
 import torch
 from torch import Tensor
-from torch.overrides import handle_torch_function
+from torch.compiler import is_dynamo_compiling
 
-from fourier_act import backends
+from fourier_act.backends import Backend, requested
 from fourier_act.backends.fused import Fused
 from fourier_act.contract.checks import check_floating, check_operands
-from fourier_act.contract.formulas import needs_seed, plain
-from fourier_act.contract.op import COMPUTE_DTYPE, MAXOUT, Op
-from fourier_act.ops import autograd, nested
+from fourier_act.contract.formulas import needs_seed
+from fourier_act.contract.op import COMPUTE_DTYPE, Op
+from fourier_act.contract.results import memory_order
+from fourier_act.ops import compiled, dispatch, known, nested, proxies
+from fourier_act.ops.activate import apply
+from fourier_act.ops.dispatch import PLAIN
 from fourier_act.ops.distributed import is_distributed
-from fourier_act.ops.distributed.local_shards import TO_LOCAL, refuse_misread_shard
-from fourier_act.ops.registered import Registered
-from fourier_act.ops.tensors import dispatchable, in_memory, memory_order, transforming
+from fourier_act.ops.distributed.local_shards import refuse_misread_shard
 
 
 def activate(
@@ -24,40 +25,46 @@ def activate(
     seed: Tensor | None = None,
 ) -> Tensor:
     """dropout(f(x; table) * up), for the functor f that `op` names."""
-    direct = in_memory(x, table, up)
-    if not direct:
-        if not isinstance(x, Tensor) and hasattr(x, "__torch_function__"):  # a torch.fx proxy
-            return handle_torch_function(activate, (x,), op, x, table, up)
-        if isinstance(x, Tensor) and x.is_nested:
-            return nested.activate(activate, op, x, table, up)
-    table, seed = prepare(op, x, table, up, seed)
-    if not direct and (is_distributed(x) or is_distributed(table) or is_distributed(up)):
+    if is_dynamo_compiling():
+        if compiled.takes(x, table, up):
+            output: Tensor = _recorded(x, table, up, seed, requested.name, *op)
+            return output
+        return _without_kernels(op, x, table, up, seed)
+    kind = dispatch.kind_of_call(op, x, table, up)
+    backend = known.CALLS.get(kind)
+    if backend is not None:
+        return _run(backend, op, x, table, up, seed)
+    backend = dispatch.for_forward(requested.name, op, x, table, up)
+    if backend is PLAIN:
+        return _without_kernels(op, x, table, up, seed)
+    output = _check_and_run(backend, op, x, table, up, seed)
+    is_ready = not needs_seed(op) and (table is None or table.dtype is COMPUTE_DTYPE[x.dtype])
+    if type(backend) is Fused and is_ready:
+        known.remember(kind, backend.planned_for(op, x, table, up))
+    return output
+
+
+def _without_kernels(
+    op: Op, x: Tensor, table: Tensor | None, up: Tensor | None, seed: Tensor | None
+) -> Tensor:
+    """For operands that no kernel takes as they are. Their dense or local parts may do."""
+    if proxies.is_proxy(x):
+        return proxies.record(activate, op, x, table, up)
+    if isinstance(x, Tensor) and x.is_nested:
+        return nested.activate(activate, op, x, table, up)
+    if is_distributed(x) or is_distributed(table) or is_distributed(up):
         from fourier_act.ops.distributed import sharded
 
+        check_operands(op, x, table, up)
+        table, seed = prepare(op, x, table, seed)
         return sharded.activate(activate, op, x, table, up, seed)
-    if transforming() or not (direct or dispatchable(x, table, up)):
-        return plain.forward(op, x, table, up, seed)
-    if x.is_contiguous() or op.functor == MAXOUT:
-        return _fused(op, x, table, up, seed, direct)
-
-    # Backends walk the axes in their logical order, so make that the order in memory.
-    order = memory_order(x)
-    if order == tuple(range(x.dim())):
-        return _fused(op, x, table, up, seed, direct)
-    if op.rows and order[-1] != x.dim() - 1:
-        return torch.empty_like(x).copy_(_fused(op, x, table, up, seed, direct))
-    if table is not None and table.dim() == 2:
-        op = Op(*op[:3], order.index(op.axis % x.dim()), *op[4:])
-    up = None if up is None else up.permute(order)
-    output = _fused(op, x.permute(order), table, up, seed, direct)
-    return output.permute([order.index(axis) for axis in range(x.dim())])
+    return _check_and_run(PLAIN, op, x, table, up, seed)
 
 
 def prepare(
-    op: Op, x: Tensor, table: Tensor | None, up: Tensor | None, seed: Tensor | None = None
+    op: Op, x: Tensor, table: Tensor | None, seed: Tensor | None = None
 ) -> tuple[Tensor | None, Tensor | None]:
-    """After checking the operands: the table in the compute dtype, and a seed if one is needed."""
-    check_operands(op, x, table, up)
+    """The table in the dtype that x is computed in, and a seed if one is needed."""
     if table is not None and table.dtype is not COMPUTE_DTYPE[x.dtype]:
         check_floating("the activation's parameters", table)
         table = table.to(COMPUTE_DTYPE[x.dtype])
@@ -66,29 +73,67 @@ def prepare(
     return table, seed
 
 
-def _fused(
-    op: Op, x: Tensor, table: Tensor | None, up: Tensor | None, seed: Tensor | None, direct: bool
+def _check_and_run(
+    backend: Backend,
+    op: Op,
+    x: Tensor,
+    table: Tensor | None,
+    up: Tensor | None,
+    seed: Tensor | None,
 ) -> Tensor:
-    name = backends.requested.name
-    if not direct:
-        return Registered(name).forward(op, x, table, up, seed)
-    backend = backends.choose(name, op, x)
-    if torch.is_grad_enabled() and (
+    check_operands(op, x, table, up)
+    table, seed = prepare(op, x, table, seed)
+    if seed is not None and not x.is_contiguous():
+        order = memory_order(x.shape, x.stride())
+        if order != tuple(range(x.dim())) and not (op.rows and order[-1] != x.dim() - 1):
+            return _run_permuted(backend, op, x, table, up, seed, order)
+    return _run(backend, op, x, table, up, seed)
+
+
+def _run(
+    backend: Backend,
+    op: Op,
+    x: Tensor,
+    table: Tensor | None,
+    up: Tensor | None,
+    seed: Tensor | None,
+) -> Tensor:
+    requires_grad = (
         x.requires_grad
         or (table is not None and table.requires_grad)
         or (up is not None and up.requires_grad)
-    ):
-        if (table is not None or op.rows) and type(x.grad_fn).__name__ == TO_LOCAL:
+    )
+    if requires_grad and backend is not PLAIN and torch.is_grad_enabled():
+        if table is not None or op.rows:
             refuse_misread_shard(op, x, table)
-        if (
-            up is None
-            and seed is None
-            and type(backend) is Fused
-            and not (op.rows or op.functor == MAXOUT)
-            and (table is None or (table.dim() == 1 and table.is_contiguous()))
-            and x.is_contiguous()
-            and x.numel()
-        ):
-            return autograd.apply_flat(x, table, backend, op)
-        return autograd.apply(x, table, up, seed, backend, op)
+        output: Tensor = apply(x, table, up, seed, (backend, op))
+        return output
     return backend.forward(op, x, table, up, seed)
+
+
+def _run_permuted(
+    backend: Backend,
+    op: Op,
+    x: Tensor,
+    table: Tensor | None,
+    up: Tensor | None,
+    seed: Tensor,
+    order: tuple[int, ...],
+) -> Tensor:
+    """Random bits go by the logical index, so make that the index in memory, and copy nothing."""
+    if table is not None and table.dim() == 2:
+        op = op._replace(axis=order.index(op.axis % x.dim()))
+    up = None if up is None else up.permute(order)
+    output = _run(backend, op, x.permute(order), table, up, seed)
+    return output.permute([order.index(axis) for axis in range(x.dim())])
+
+
+def _when_compiled(name: str, op: Op, x: Tensor, *others: Tensor | None) -> Tensor:
+    table, up, seed = others
+    backend = compiled.backend_for(name, op, x.numel(), x, table, up)
+    return _check_and_run(backend, op, x, table, up, seed)
+
+
+_recorded = compiled.operator(
+    "activate", ["Tensor x", "Tensor? table", "Tensor? up", "Tensor? seed"], _when_compiled
+)

@@ -15,9 +15,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from fourier_act.curves.files import write_atomically
+from fourier_act.atomic import write_atomically
+from fourier_act.curves.curve import Curve
+from fourier_act.modules.fourier import fourier
 from fourier_act.study.runs import Epoch
-from fourier_act.study.settings import Curve
 
 _MOST_NAMED_HARMONICS = 4  # Ten colours tell nine coefficients apart.
 
@@ -145,5 +146,4 @@ def _curve_axes(axes: Axes, curves: Sequence[Curve], title: str) -> Tensor:
 
 
 def _values(curve: Curve, x: Tensor) -> Tensor:
-    values: Tensor = curve.activation().freeze()(x)
-    return values
+    return fourier(x, torch.tensor(curve.coefficients), curve.omega)

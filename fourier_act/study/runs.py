@@ -9,14 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
-from fourier_act.curves.files import write_atomically
+from fourier_act.atomic import write_atomically
+from fourier_act.curves.curve import Curve
 from fourier_act.study.errors import StudyError
 from fourier_act.study.recipes import Record
-from fourier_act.study.settings import Curve, Settings
+from fourier_act.study.settings import Settings
 
 RUNS = Path("runs")
 SETTINGS, METRICS, RESULT = "settings.json", "metrics.jsonl", "result.json"
@@ -98,7 +100,7 @@ class Run:
         if start is None:
             return []
         rows = (epoch.coefficients for epoch in self.history())
-        return [start, *(Curve(omega=start.omega, coefficients=row) for row in rows if row)]
+        return [start, *(Curve(np.array(row), start.omega) for row in rows if row)]
 
     def checkpoint(self) -> Checkpoint | None:
         path = self.folder / RESUME

@@ -2,43 +2,42 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, PlainSerializer, PlainValidator
 from torch import nn
 
 from fourier_act.config import get_activation
+from fourier_act.curves.curve import Curve
 from fourier_act.modules.base import Activation
-from fourier_act.modules.blocks import GATES
 from fourier_act.modules.fourier import FourierActivation
+from fourier_act.modules.lookup import GATES
 from fourier_act.study.recipes import Recipe, Record
 
 
-class Curve(Record):
+class _StoredCurve(Record):
     omega: float
     coefficients: tuple[float, ...]
 
-    @classmethod
-    def of(cls, activation: FourierActivation) -> "Curve":
-        coefficients = tuple(activation.coefficients.tolist())
-        return cls(omega=float(activation.omega), coefficients=coefficients)
 
-    @property
-    def harmonics(self) -> int:
-        return len(self.coefficients) // 2
+def _read_curve(value: object) -> Curve:
+    if isinstance(value, Curve):
+        return value
+    stored = _StoredCurve.model_validate(value)
+    return Curve.of(stored.coefficients, stored.omega)
 
-    @property
-    def names(self) -> list[str]:
-        return ["a0", *(f"{letter}{k}" for letter in "ab" for k in range(1, self.harmonics + 1))]
 
-    def activation(self) -> FourierActivation:
-        return FourierActivation(self.harmonics, self.omega, self.coefficients)
+def _write_curve(curve: Curve) -> dict[str, Any]:
+    return {"omega": curve.omega, "coefficients": curve.coefficients.tolist()}
+
+
+SavedCurve = Annotated[Curve, PlainValidator(_read_curve), PlainSerializer(_write_curve)]
 
 
 class ActivationChoice(Record):
     name: str
     keys: dict[str, Any] = Field(default_factory=dict)  # those of ffn_activation_config
-    start: Curve | None = None  # the Fourier series' first curve, so that no other file is needed
+    start: SavedCurve | None = None  # the first Fourier curve, so that no other file is needed
     frozen: bool = False
 
     def build(self, channels: int) -> nn.Module:
@@ -47,7 +46,9 @@ class ActivationChoice(Record):
         if self.start is None:
             module = get_activation(GATES.get(self.name, self.name), channels, **self.keys)
         else:
-            module = self.start.activation()
+            module = FourierActivation(
+                self.start.harmonics, self.start.omega, self.start.coefficients
+            )
         if not self.frozen:
             return module
         return module.freeze() if isinstance(module, Activation) else module.requires_grad_(False)

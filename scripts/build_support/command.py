@@ -6,7 +6,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import OptionError
 
 from build_support import libraries, recipes, tools
-from fourier_act.codegen.cache import replacing
+from fourier_act.atomic import replacing
 from fourier_act.codegen.stubs import stubs
 
 RECIPES = {"fourier_act._cpu": recipes.cpu, "fourier_act._cuda": recipes.cuda}
@@ -58,6 +58,7 @@ class BuildLibraries(build_ext):
         return Path(path) if self.inplace else Path(self.build_lib, path)
 
     def _write(self, path: str, content: bytes, mode: int = 0o644) -> None:
+        self._destination(path).parent.mkdir(parents=True, exist_ok=True)
         with replacing(self._destination(path)) as scratch:
             scratch.write_bytes(content)
             scratch.chmod(mode)

@@ -8,8 +8,8 @@ from pathlib import Path
 from build_support import tools
 from build_support.recipes import LIBRARY, Recipe
 from fourier_act import toolchain
+from fourier_act.atomic import replacing
 from fourier_act.catalogue.definition import FUNCTORS
-from fourier_act.codegen.cache import replacing
 
 KEPT = Path(__file__).parents[2] / "build" / "native"
 
@@ -30,6 +30,7 @@ def build(name: str, recipe: Recipe, jobs: int) -> Path:
         return folder
     print(f"compiling {name}", *map(" ".join, recipe.compile), sep="\n", flush=True)
     shutil.rmtree(folder.parent, ignore_errors=True)
+    folder.parent.mkdir(parents=True)
     with replacing(folder) as scratch:
         scratch.mkdir()
         (scratch / "generated_functors.h").write_bytes(_functors_header())

@@ -16,6 +16,7 @@ from backends.test_cpu_kernels import (
 from promises.test_accuracy import *  # noqa: F403  (these tests run again here)
 from promises.test_extremes import *  # noqa: F403
 from promises.test_tails import *  # noqa: F403
+from support.backends import forgetting_calls
 
 from fourier_act import _cpu, backends, toolchain
 from fourier_act.backends.fused import Fused
@@ -72,7 +73,7 @@ def _on_arm(arm):
     def load_arm(name, *arguments):
         return arm if name == "cpu" else load(name, *arguments)
 
-    with mock.patch.multiple(backends, load=load_arm, _resolve=load_arm):
+    with mock.patch.multiple(backends, load=load_arm, _resolve=load_arm), forgetting_calls():
         yield
 
 

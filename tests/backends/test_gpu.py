@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fourier_act as fa
 from fourier_act import backends
+from fourier_act.ops import known
 
 sys.path.append(str(ROOT))  # bench is not installed
 
@@ -164,7 +165,10 @@ def test_autograds_own_thread_on_a_side_stream(backend, index):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_runs_again_on_the_backend_that_was_asked_for(backend, reentrant):
     x = torch.randn(100, device=backend.device, requires_grad=True)
-    with mock.patch.object(backends, "choose", wraps=backends.choose) as choose:
+    with (
+        mock.patch.object(known, "remember"),
+        mock.patch.object(backends, "choose", wraps=backends.choose) as choose,
+    ):
         checkpoint(fa.functional.mish, x, use_reentrant=reentrant).sum().backward()
     assert [call.args[0] for call in choose.mock_calls] == [backend.name] * 2
     assert not torch.autograd.is_multithreading_enabled()  # which is how a GPU comes to pass this

@@ -8,8 +8,8 @@ from matplotlib import rc_context
 from matplotlib.image import imread
 from support.study import refusal, run, write_run
 
+from fourier_act.curves.curve import Curve
 from fourier_act.study import plots
-from fourier_act.study.settings import Curve
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +53,7 @@ def test_plot_draws_unfinished_runs_too_and_keeps_namesakes_apart(capsys):
 
 
 def test_final_curves_have_a_colour_for_each_label_and_span_the_longest_period():
-    sines = [Curve(omega=omega, coefficients=(0, 0, 1)) for omega in (1, 2, 0.5)]
+    sines = [Curve.of((0, 0, 1), omega) for omega in (1, 2, 0.5)]
     (axes,) = plots.final_curves({"fast": sines[:2], "slow": sines[2:]}).axes
     _, *drawn = axes.lines
     for line, curve in zip(drawn, sines, strict=True):
@@ -64,7 +64,7 @@ def test_final_curves_have_a_colour_for_each_label_and_span_the_longest_period()
 
 
 def test_of_many_harmonics_all_are_drawn_and_the_first_are_named():
-    curves = [Curve(omega=1, coefficients=np.arange(43) + step) for step in (0, 0.5)]
+    curves = [Curve.of(np.arange(43) + step, 1) for step in (0, 0.5)]
     axes = plots.evolution(curves, "title").axes[1]
     assert [line.get_ydata()[0] for line in axes.lines] == list(range(43))
     lines, names = axes.get_legend_handles_labels()
@@ -74,7 +74,7 @@ def test_of_many_harmonics_all_are_drawn_and_the_first_are_named():
 
 
 def test_a_label_is_drawn_as_it_is_written():
-    label, curves = r"_my $\nonsense$", [Curve(omega=1, coefficients=(0, 0, 1))]
+    label, curves = r"_my $\nonsense$", [Curve.of((0, 0, 1), 1)]
     figure = plots.final_curves({label: curves})
     with rc_context({"svg.fonttype": "none"}):
         plots.save(figure, Path("picture.svg"))

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 import fourier_act as fa
-from fourier_act.ops.distributed import whole
+from fourier_act.ops.distributed import full_value
 
 WIDTH, WIDE = 6, 10
 
@@ -82,7 +82,7 @@ def assert_trains_alike(model, twin, wrapped=None, steps=3):
             optimizer.step()
             optimizer.zero_grad()
     for parameter in fa.activation_parameters(model):
-        assert_same_on_all_ranks(whole(parameter))
+        assert_same_on_all_ranks(full_value(parameter))
     assert model.curve is model.blocks[1].act_fn is model.blocks[2][1]
 
 
@@ -270,7 +270,7 @@ def check_float32_coefficients_in_a_bfloat16_model():
         for half in x.chunk(2):  # as the ranks do, so that both round alike
             (loss(twin, half) / 2).backward()
         found, expected = (
-            [whole(p.grad) for p in fa.activation_parameters(each)] for each in (model, twin)
+            [full_value(p.grad) for p in fa.activation_parameters(each)] for each in (model, twin)
         )
         assert {gradient.dtype for gradient in found} == {torch.float32}
         torch.testing.assert_close(found, expected)  # to float32's tolerance
@@ -291,7 +291,7 @@ def check_fsdp_from_the_meta_device():
         for module in model.modules():
             if hasattr(module, "reset_parameters"):
                 module.reset_parameters()
-        found = {name: whole(value) for name, value in model.curve.state_dict().items()}
+        found = {name: full_value(value) for name, value in model.curve.state_dict().items()}
         torch.testing.assert_close(found, dict(make().state_dict()))
         assert loss(model, torch.randn(2, WIDTH)).isfinite()
 
@@ -325,7 +325,7 @@ def check_distributed_checkpoints():
         loss(each, x).backward()
         stepper.step()
     assert resumed.curve.omega == 0.7
-    assert torch.equal(whole(resumed.curve.coefficients), whole(model.curve.coefficients))
+    assert torch.equal(full_value(resumed.curve.coefficients), full_value(model.curve.coefficients))
 
     single = Network(fa.FourierActivation())
     options = states.StateDictOptions(full_state_dict=True)
@@ -337,7 +337,9 @@ def check_distributed_checkpoints():
 def check_a_sharded_curve_is_saved_and_frozen_whole():
     model, x = sharded(Network()), torch.randn(7)
     trained_a_step(model)
-    expected = fa.functional.fourier(x, whole(model.curve.coefficients), whole(model.curve.omega))
+    expected = fa.functional.fourier(
+        x, full_value(model.curve.coefficients), full_value(model.curve.omega)
+    )
     model.curve.save("curve.json")
     frozen = model.curve.freeze()
     assert type(frozen) is fa.FourierActivation

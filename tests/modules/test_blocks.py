@@ -46,6 +46,9 @@ class Operators(TorchDispatchMode):
         self.calls.append((str(operator.overloadpacket), arguments))
         return operator(*arguments, **(keywords or {}))
 
+    def products(self):
+        return self.named("aten.mm") + self.named("aten.addmm")
+
     def named(self, name):
         return [arguments for operator, arguments in self.calls if operator == name]
 
@@ -176,7 +179,7 @@ def test_frozen_weights_cost_nothing(kind):
     output = block(x)
     with Operators() as operators:
         output.backward(torch.ones_like(output))
-    assert len(operators.named("aten.mm")) == len(projection_names(block))
+    assert len(operators.products()) == len(projection_names(block))
     ((*_, wanted),) = [call[:6] for call in operators.named("fourier_act.backward")]
     assert wanted == [True, False, kind is fa.GatedFFN, False, False, False]
 
@@ -187,7 +190,7 @@ def test_backward_is_the_products_and_one_pass(kind):
     output = block(x)
     with Operators() as operators:
         output.backward(torch.ones_like(output))
-    assert len(operators.named("aten.mm")) == 2 * len(projection_names(block))
+    assert len(operators.products()) == 2 * len(projection_names(block))
     assert len(operators.named("fourier_act.backward")) == 1
     assert [call[0].shape[-1] for call in operators.named("aten.sum")] == [HIDDEN]
 

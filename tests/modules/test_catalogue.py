@@ -15,7 +15,8 @@ from torch import nn
 
 import fourier_act as fa
 from fourier_act.catalogue import CATALOGUE
-from fourier_act.codegen.stubs import stubs
+from fourier_act.codegen.stubs import NAMESAKES, stubs
+from fourier_act.modules import namesakes
 
 each_definition = pytest.mark.parametrize("definition", CATALOGUE.values(), ids=list(CATALOGUE))
 
@@ -76,9 +77,11 @@ def test_signatures_and_docstrings_are_real():
         bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
         return str(inspect.Signature(bare))
 
-    options = "inplace=False, device=None, dtype=None)"
-    assert shown(fa.ELU) == f"(alpha=1.0, *, {options}"
-    assert shown(fa.PReLU) == f"(channels=None, *, weight=0.25, axis=-1, trainable=True, {options}"
+    placement = "device=None, dtype=None)"
+    assert shown(fa.ELU) == f"(alpha=1.0, inplace=False, *, {placement}"
+    assert shown(fa.FELU) == (
+        f"(channels=None, *, alpha=1.0, axis=-1, trainable=True, inplace=False, {placement}"
+    )
     assert shown(fa.functional.relu) == "(x)"
     assert shown(fa.functional.eelu) == (
         "(x, alpha=1.0, beta=1.0, eps=0.1, *, axis=-1, training=False)"
@@ -163,7 +166,6 @@ X = torch.zeros(2, 3)
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: fa.PReLU(1)(X), ValueError, "1 channels on axis -1"),
         (lambda: fa.MPELU(1)(X), ValueError, "1 channels on axis -1"),
         (lambda: fa.MPELU(2)(X), ValueError, "2 channels on axis -1"),
         (lambda: fa.MPELU(2, axis=2)(X), ValueError, "axis 2"),
@@ -243,7 +245,8 @@ def test_stubs_declare_what_runs():
             elif isinstance(node, ast.ClassDef):
                 constructor = next(n for n in node.body if isinstance(n, ast.FunctionDef))
                 declared[getattr(fa, node.name)] = parameters(constructor)[1:]
-    assert len(declared) == 2 * len(CATALOGUE)
+    assert sorted(NAMESAKES) == namesakes.__all__
+    assert len(declared) + len(NAMESAKES) == 2 * len(CATALOGUE)
     for member, names in declared.items():
         assert list(inspect.signature(member).parameters) == names
 

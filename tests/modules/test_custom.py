@@ -11,6 +11,7 @@ from torch import nn
 
 import fourier_act as fa
 from fourier_act.catalogue.definition import Centering
+from fourier_act.codegen.derive import derive
 
 where, exp = fa.primitives.where, fa.primitives.exp
 
@@ -163,3 +164,38 @@ def test_a_formula_that_cannot_be_fused_is_refused_at_once(formula, message):
 def test_a_bad_declaration_is_refused(define, error, message):
     with pytest.raises(error, match=message):
         define()
+
+
+class Settings:
+    gain = 2.0
+
+
+def scaled(x):
+    return Settings.gain * x
+
+
+def test_a_definition_keeps_the_meaning_that_it_had(plain, monkeypatch):
+    def define():
+        return fa.activation(slope_formula=lambda x: scaled(x) / x)(lambda x: scaled(x))
+
+    first, x = define(), torch.tensor([1.0, -3.0])
+    monkeypatch.setattr(Settings, "gain", 5.0)
+    second = define()
+    for activation, gain in [(first, 2), (second, 5)]:
+        exported = torch.export.export(activation.module(), (x,), strict=True).module()
+        assert activation(x).tolist() == exported(x).tolist() == [gain, -3 * gain]
+        assert derive(activation.definition.functor).derivatives.results == [f"{gain}.0"]
+
+
+def test_a_definition_does_not_take_over_one_whose_kernel_is_the_same(plain):
+    guarded = fa.activation()(lambda x: where(x > 0, x, exp(fa.primitives.negative_part(x))))
+    fa.activation()(lambda x: where(x > 0, x, exp(x)))
+    assert torch.func.grad(guarded)(torch.tensor(1000.0)) == 1
+
+
+@pytest.mark.slow
+def test_compiled_it_leaks_no_nan_from_a_branch_that_is_not_taken():
+    unguarded = fa.activation()(lambda x: where(x > 0, x, exp(x)))
+    x = torch.tensor([1000.0, 0.0], requires_grad=True)
+    torch.compile(unguarded.module(), backend="aot_eager", fullgraph=True)(x).sum().backward()
+    assert x.grad.tolist() == [1, 1]

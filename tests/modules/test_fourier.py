@@ -104,7 +104,7 @@ class TestEulersFormulas:
         basis = torch.stack([0.5 + 0 * x, x.cos(), x.sin()])
         for name in CATALOGUE.keys() - {"abs_relu"}:
             with fa.use_backend("reference"), torch.no_grad():
-                values = CATALOGUE[name].module().eval()(x)
+                values = fa.get_activation(name).eval()(x)
             assert_near(fourier_coefficients(name.upper(), 1), 2 * (basis * values).mean(1), 1e-5)
 
     @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from support.blocks import BLOCKS, kept_tensors
 from torch import nn
 
 import fourier_act as fa
-from fourier_act.ops.dropout import dropout
+from fourier_act.modules.mlp import apply_dropout as dropout
 
 WIDTH = 64
 each_block = pytest.mark.parametrize("kind", BLOCKS)

@@ -5,7 +5,7 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 import fourier_act as fa
-from fourier_act.ops.dropout import dropout
+from fourier_act.modules.mlp import apply_dropout as dropout
 
 
 def stored_as(dtype):

@@ -27,7 +27,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fourier_act as fa
 from fourier_act.contract.op import MAXOUT, Op
-from fourier_act.ops.distributed import whole
+from fourier_act.ops.distributed import full_value
 from fourier_act.ops.router import activate
 
 WIDTH, WIDE = 6, 12
@@ -56,7 +56,7 @@ def placed(tensor, placement):
 
 def assert_as_in_one_process(function, twin, tensors, placements):
     inputs = [placed(tensor, p) for tensor, p in zip(tensors, placements, strict=True)]
-    leaves = [whole(tensor).detach().requires_grad_() for tensor in inputs]
+    leaves = [full_value(tensor).detach().requires_grad_() for tensor in inputs]
     output, expected = function(*inputs), twin(*leaves)
     grad = torch.randn_like(expected)
     output.full_tensor().backward(grad)
@@ -143,9 +143,9 @@ def check_second_derivatives():
     curve, x = fa.FourierActivation(dtype=torch.float64), torch.randn(4, 6, dtype=torch.float64)
     found = []
     for leaf in (placed(x, Shard(1)), x.requires_grad_()):
-        (slope,) = torch.autograd.grad(whole(curve(leaf)).sum(), leaf, create_graph=True)
-        second = torch.autograd.grad(whole(slope).square().sum(), [leaf, curve.coefficients])
-        found.append([whole(tensor) for tensor in second])
+        (slope,) = torch.autograd.grad(full_value(curve(leaf)).sum(), leaf, create_graph=True)
+        second = torch.autograd.grad(full_value(slope).square().sum(), [leaf, curve.coefficients])
+        found.append([full_value(tensor) for tensor in second])
     torch.testing.assert_close(*found)
 
 
@@ -247,8 +247,8 @@ def assert_trains_alike(model, twin, steps=2, **settings):
             optimizer.step()
             optimizer.zero_grad()
     for found, expected in zip(model.parameters(), twin.parameters(), strict=True):
-        torch.testing.assert_close(whole(found), expected)
-        assert_same_on_all_ranks(whole(found))
+        torch.testing.assert_close(full_value(found), expected)
+        assert_same_on_all_ranks(full_value(found))
 
 
 def activations():
@@ -328,7 +328,7 @@ def check_a_bfloat16_model_keeps_float32_gradients():
     x = torch.randn(5, WIDTH, dtype=torch.bfloat16)
     for each in (model, twin):
         each(x).sum().backward()
-    torch.testing.assert_close(whole(model.act.coefficients.grad), twin.act.coefficients.grad)
+    torch.testing.assert_close(full_value(model.act.coefficients.grad), twin.act.coefficients.grad)
 
 
 def check_the_blocks_dropout():
@@ -388,7 +388,7 @@ def check_a_distributed_curve_is_saved_frozen_and_reset():
         for copied in (curve.freeze(), fa.FourierActivation.load(f"curve{channels}.json")):
             torch.testing.assert_close(copied(x), 2 * twin.act(x))
         curve.reset_parameters()
-        assert torch.equal(whole(curve.coefficients), twin.act.coefficients)
+        assert torch.equal(full_value(curve.coefficients), twin.act.coefficients)
 
 
 def check_mistakes_are_loud():

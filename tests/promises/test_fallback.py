@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.backends import PlainFormulaRan, each_fused_backend
+from support.backends import PlainFormulaRan, each_fused_backend, forgetting_calls
 from support.cases import CASES, pick
 from support.exact import check
 
 import fourier_act as fa
 from fourier_act import backends
-from fourier_act.ops import autograd, router
+from fourier_act.ops import dispatch
 
 WITHOUT_THE_LIBRARY = """
 import json, sys, warnings
@@ -115,8 +115,8 @@ def _choose_the_reference(name, op, x):
 
 SABOTAGE = {
     "the choice of backend": [(backends, "choose", _choose_the_reference)],
-    "forward": [(router, name, lambda *_: False) for name in ("in_memory", "dispatchable")],
-    "backward": [(autograd, name, lambda *_: False) for name in ("in_memory", "dispatchable")],
+    "forward": [(dispatch, name, lambda *_: False) for name in ("in_memory", "dispatchable")],
+    "backward": [(dispatch, "for_backward", lambda *_: dispatch.PLAIN)],
 }
 
 
@@ -128,5 +128,5 @@ def test_a_silent_fallback_fails_the_test_that_meets_it(backend, patches, monkey
     check(case, module, x, x)
     for patch in patches:
         monkeypatch.setattr(*patch)
-    with pytest.raises(PlainFormulaRan):
+    with pytest.raises(PlainFormulaRan), forgetting_calls():
         check(case, module, x, x)

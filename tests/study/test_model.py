@@ -8,9 +8,10 @@ from support.paths import ROOT
 from timm.models.vision_transformer import VisionTransformer
 
 import fourier_act as fa
+from fourier_act.curves.curve import Curve
 from fourier_act.study.model import vision_transformer
 from fourier_act.study.recipes import PRESETS
-from fourier_act.study.settings import ActivationChoice, Curve
+from fourier_act.study.settings import ActivationChoice
 
 sys.path.append(str(ROOT))  # bench is not installed
 
@@ -21,7 +22,7 @@ SMALL = PRESETS["vit-100k"]
 
 
 def build(name, recipe=SMALL, classes=10, frozen=False, seed=0):
-    start = Curve.of(fa.FourierActivation()) if name == "fourier" else None
+    start = Curve.of(fa.FourierActivation().coefficients, 1.0) if name == "fourier" else None
     choice = ActivationChoice(name=name, start=start, frozen=frozen)
     return vision_transformer(recipe, classes, choice, seed)
 
@@ -36,7 +37,7 @@ def build(name, recipe=SMALL, classes=10, frozen=False, seed=0):
     ],
 )
 def test_the_published_parameter_counts(preset, classes, heads, count, monkeypatch):
-    gelu, start = ActivationChoice(name="gelu"), Curve.of(fa.FourierActivation())
+    gelu, start = ActivationChoice(name="gelu"), Curve.of(fa.FourierActivation().coefficients, 1.0)
     learnable = ActivationChoice(name="fourier", start=start)
     frozen = ActivationChoice(name="fourier", start=start, frozen=True)
     monkeypatch.setattr(torch.nn.init, "trunc_normal_", lambda *_, **__: None)  # slow on meta

@@ -14,7 +14,8 @@ import fourier_act as fa
 from fourier_act import backends
 from fourier_act.backends.reference import Reference
 from fourier_act.contract.formulas import plain
-from fourier_act.ops.tensors import transforming
+from fourier_act.contract.private import transforming
+from fourier_act.ops import known
 
 HAS_GPU = torch.cuda.is_available()
 
@@ -59,6 +60,7 @@ def running_on(target):
     _require(target)
     with ExitStack() as stack:
         stack.enter_context(fa.use_backend(target.name))
+        stack.enter_context(forgetting_calls())
         if target.instruction_set:
             from fourier_act.backends import cpu
 
@@ -133,6 +135,11 @@ class KernelCall(NamedTuple):
     dup_sums: torch.Tensor | None = None
 
 
+def forgetting_calls():
+    """For a test that changes which backend is chosen: a known kind of call does not ask again."""
+    return mock.patch.object(known, "CALLS", {})
+
+
 @contextmanager
 def kernel_calls():
     """A list of the calls of fused kernels, which still run."""
@@ -150,5 +157,5 @@ def kernel_calls():
         forward, backward = recording(fused.forward_kernel), recording(fused.backward_kernel)
         return dataclasses.replace(fused, forward_kernel=forward, backward_kernel=backward)
 
-    with mock.patch.object(backends, "choose", choose_recording):
+    with mock.patch.object(backends, "choose", choose_recording), forgetting_calls():
         yield calls

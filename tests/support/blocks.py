@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import fourier_act as fa
-from fourier_act.ops.dropout import dropout
+from fourier_act.modules.mlp import apply_dropout as dropout
 
 HIDDEN, WIDE = 6, 20
 BLOCKS = [fa.FeedForward, fa.GatedFFN]

@@ -17,7 +17,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fourier_act.ops.distributed import whole
+from fourier_act.ops.distributed import full_value
 
 RANKS = 2
 TESTS = Path(__file__).parents[1]
@@ -54,7 +54,7 @@ def with_twin(model):
 
 def assert_same_gradients(model, twin, **tolerances):
     found, expected = (
-        [whole(p.grad) for p in each.parameters() if p.requires_grad] for each in (model, twin)
+        [full_value(p.grad) for p in each.parameters() if p.requires_grad] for each in (model, twin)
     )
     assert all(gradient is not None for gradient in expected)
     torch.testing.assert_close(found, expected, **tolerances)

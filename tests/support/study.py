@@ -10,9 +10,10 @@ import torch
 from PIL import Image
 
 from fourier_act.cli import main
+from fourier_act.curves.curve import Curve
 from fourier_act.study.recipes import PRESETS
 from fourier_act.study.runs import Epoch, Result, Run, Score
-from fourier_act.study.settings import ActivationChoice, Curve, Settings
+from fourier_act.study.settings import ActivationChoice, Settings
 
 
 def run(command):
@@ -70,7 +71,7 @@ def write_run(name, seed, best, folder=None, digest="same", rate=1e-3, frozen=Fa
     """Two epochs, in which a0 goes to seed / 10. With no `best`, it has not finished."""
     written = Run(Path("runs", folder or f"{name}/{seed}"))
     written.folder.mkdir(parents=True)
-    start = Curve(omega=1.0, coefficients=(0, 0, 0, 1, 0)) if name == "fourier" else None
+    start = Curve.of((0, 0, 0, 1, 0), 1.0) if name == "fourier" else None
     settings = Settings(
         preset="vit-100k",
         recipe=PRESETS["vit-100k"].model_copy(update={"epochs": 2, "learning_rate": rate}),

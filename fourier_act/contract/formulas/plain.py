@@ -26,7 +26,7 @@ def _normalise_rows(op: Op, x: Tensor) -> Tensor:
     return torch.where(flat, 0, (2 * position - 1) * SCALED_BOUND)
 
 
-def _columns(op: Op, x: Tensor, table: Tensor | None) -> tuple[Tensor, ...]:
+def columns_of(op: Op, x: Tensor, table: Tensor | None) -> tuple[Tensor, ...]:
     if table is None:
         return ()
     if table.dim() == 2:
@@ -44,7 +44,7 @@ def forward(
     noise = None
     if seed is not None and is_noisy(op):
         noise = (philox.bits(seed, philox.NOISE_STREAM, x).to(inner.dtype) + 0.5) / philox.LEVELS
-    output = evaluate(op, inner, _columns(op, inner, table), noise)
+    output = evaluate(op, inner, columns_of(op, inner, table), noise)
     if up is not None:
         output = output * up
     if seed is not None and op.dropout:

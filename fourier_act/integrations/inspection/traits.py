@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fourier_act.backends import use_backend
-from fourier_act.config.registry import ENTRIES
 from fourier_act.integrations.inspection.sandbox import quietly, shallow_copy
 from fourier_act.modules.base import Activation
+from fourier_act.modules.lookup import ENTRIES
 from fourier_act.modules.maxout import Maxout
 
 _IN_F = ("relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish")

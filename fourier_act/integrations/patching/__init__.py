@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import nn
 
-from fourier_act.config.registry import GLU_VARIANTS
 from fourier_act.config.selection import select
+from fourier_act.contract.arguments import checked_flag
 from fourier_act.integrations.patching.equivalents import swap_in_equivalents
 from fourier_act.integrations.patching.replacing import replace_activations
 from fourier_act.integrations.patching.report import PatchReport
-from fourier_act.modules.base import checked_flag
+from fourier_act.modules.lookup import GLU_VARIANTS
 
 
 def patch(

@@ -9,7 +9,6 @@ from torch import nn
 
 from fourier_act.catalogue import CATALOGUE
 from fourier_act.config import get_activation
-from fourier_act.config.registry import entry_for
 from fourier_act.config.selection import Selection
 from fourier_act.integrations.fusion.apply import fuse_around
 from fourier_act.integrations.fusion.proof import prove
@@ -30,6 +29,7 @@ from fourier_act.integrations.patching.report import (
 )
 from fourier_act.integrations.saving.recipes import recipe_of
 from fourier_act.integrations.saving.record import record_activations
+from fourier_act.modules.lookup import entry_for
 from fourier_act.modules.rational import TARGETS
 
 Wanted = Selection | nn.Module

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from fourier_act.config.registry import ENTRIES
 from fourier_act.modules.elementwise import Elementwise
 from fourier_act.modules.fourier import FourierActivation
+from fourier_act.modules.lookup import ENTRIES
 
 CUSTOM = "custom"
 _NOT_SAVED = ("device", "dtype", "inplace")

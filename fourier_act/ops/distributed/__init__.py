@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from fourier_act.contract import private
+
 Value = TypeVar("Value")
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
@@ -15,9 +17,14 @@ def is_distributed(value: object) -> bool:
     return isinstance(value, Tensor) and type(value).__name__ == "DTensor"
 
 
-def whole(value: Value) -> Value:
+def full_value(value: Value) -> Value:
     """A DTensor's full value, for which every rank has to ask. Anything else is left as it is."""
     return value.full_tensor() if is_distributed(value) else value  # type: ignore[attr-defined]
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor. Any other tensor is left as it is."""
+    return tensor.to_local() if is_distributed(tensor) else tensor  # type: ignore[attr-defined]
 
 
 @torch.no_grad()
@@ -36,9 +43,9 @@ def uniform(count: int, like: Tensor) -> Tensor:
     draws = torch.rand(count, dtype=like.dtype, device=like.device)
     if not is_distributed(like):
         return draws
-    from fourier_act.ops.distributed.sharded import agreed, replicated
+    from fourier_act.ops.distributed.sharded import from_first_rank, replicated
 
-    return replicated(agreed(draws, like), like)
+    return replicated(from_first_rank(draws, like), like)
 
 
 def is_fsdp_unit(kind: type) -> bool:
@@ -59,11 +66,11 @@ def ordinary_copy(module: AnyModule) -> AnyModule:
             vars(made)[name] = copy.deepcopy(value)
     made.training = module.training
     for name, parameter in module.named_parameters(recurse=False):
-        gathered = whole(parameter.detach()).clone()
+        gathered = full_value(parameter.detach()).clone()
         made.register_parameter(name, nn.Parameter(gathered, parameter.requires_grad))
     for name, buffer in module.named_buffers(recurse=False):
-        persistent = name not in module._non_persistent_buffers_set
-        made.register_buffer(name, whole(buffer).clone(), persistent)
+        persistent = private.is_persistent(module, name)
+        made.register_buffer(name, full_value(buffer).clone(), persistent)
     for name, child in module.named_children():
         made.add_module(name, ordinary_copy(child))
     return made

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fourier_act.contract import private
 from fourier_act.contract.op import Op
 from fourier_act.ops.distributed import is_distributed, is_fsdp_unit
 
-# The name of the autograd node that DTensor.to_local() leaves.
-TO_LOCAL = "_ToTorchTensorBackward"
 _HAS_DISTRIBUTED = torch.distributed.is_available()
 
 
@@ -52,8 +51,8 @@ def with_placement(layer: Any, output: Tensor) -> Tensor:
 
 
 def refuse_misread_shard(op: Op, x: Tensor, table: Tensor | None) -> None:
-    """For an x that comes straight from to_local(): raises if a part would pass for the whole."""
-    spec = getattr(x.grad_fn, "dtensor_spec", None)
+    """Raises if x comes straight from to_local(), and a part would pass for the whole."""
+    spec = private.spec_before_to_local(x)
     if spec is None:
         return
     split = {
@@ -81,7 +80,7 @@ def _from_dtensor(node: Any) -> bool:
     pending, seen = [node], set()
     while pending:
         node = pending.pop()
-        if type(node).__name__ == TO_LOCAL:
+        if private.is_to_local(node):
             return True
         if node is not None and node not in seen:
             seen.add(node)

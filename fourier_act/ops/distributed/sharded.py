@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import _functional_collectives as collectives
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from fourier_act.contract import private
 from fourier_act.contract.formulas import is_noisy
 from fourier_act.contract.op import MAXOUT, Op
-from fourier_act.ops.tensors import memory_order
+from fourier_act.contract.results import dense_strides, memory_order
 
 
 def activate(
@@ -46,7 +46,7 @@ def activate(
         last = x.dim() - 1
         placements = [Shard(last - 1) if _axis(p) == last else p for p in placements]
         return _from_shard(local, mesh, placements, [*x.shape[:-2], x.shape[-1]])
-    output = _from_shard(local, mesh, placements, list(x.shape), memory_order(x))
+    output = _from_shard(local, mesh, placements, x.shape, memory_order(x.shape, x.stride()))
     return _placed(output, [Replicate() if _axis(p) is None else p for p in given])
 
 
@@ -94,7 +94,7 @@ def _local_table(
     """The rows that this rank needs. Its gradient is a partial sum where the ranks share rows."""
     if not isinstance(table, DTensor):
         if is_noisy(op):
-            table = torch.cat([table[..., :-1], agreed(table[..., -1:].detach(), x)], -1)
+            table = torch.cat([table[..., :-1], from_first_rank(table[..., -1:].detach(), x)], -1)
         table = replicated(table, x)
     gradient = [
         Replicate() if _axis(p) is None else Shard(0) if _axis(p) == channel_axis else Partial()
@@ -109,7 +109,7 @@ def _from_shard(
     mesh: DeviceMesh,
     placements: Sequence[Placement],
     shape: Sequence[int],
-    order: Sequence[int] | None = None,
+    order: tuple[int, ...] | None = None,
 ) -> DTensor:
     """The DTensor of this shape, dense in this order of axes. Its shards may be uneven."""
     pieces = [1] * len(shape)
@@ -118,12 +118,8 @@ def _from_shard(
             pieces[axis] *= mesh.size(index)
     if all(size % count == 0 for size, count in zip(shape, pieces, strict=True)):
         return DTensor.from_local(local, mesh, placements)  # Dynamo takes no symbolic shape here
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(range(len(shape)) if order is None else order):
-        strides[axis], step = step, step * max(shape[axis], 1)
-    return DTensor.from_local(
-        local, mesh, placements, shape=torch.Size(shape), stride=tuple(strides)
-    )
+    strides = dense_strides(tuple(shape), tuple(range(len(shape))) if order is None else order)
+    return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=strides)
 
 
 def from_columns(local: Tensor, mesh: DeviceMesh, columns: int) -> DTensor:
@@ -142,7 +138,7 @@ def replicated(tensor: Tensor, like: Any) -> DTensor:
     return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
 
 
-def agreed(tensor: Tensor, like: Any) -> Tensor:
+def from_first_rank(tensor: Tensor, like: Any) -> Tensor:
     """The value that the first rank of a DTensor's mesh has."""
     for index in range(like.device_mesh.ndim):
         tensor = _from_first(tensor, like.device_mesh, index)
@@ -150,11 +146,7 @@ def agreed(tensor: Tensor, like: Any) -> Tensor:
 
 
 def _from_first(tensor: Tensor, mesh: DeviceMesh, index: int) -> Tensor:
-    if mesh.size(index) == 1:
-        return tensor
-    sent = collectives.broadcast(tensor.contiguous(), 0, mesh.get_group(index))
-    received: Tensor = collectives.wait_tensor(sent)  # type: ignore[no-untyped-call]
-    return received
+    return tensor if mesh.size(index) == 1 else private.broadcast(tensor, mesh.get_group(index))
 
 
 def shard_seed(seed: Tensor, mesh: DeviceMesh, split: Sequence[bool]) -> Tensor:

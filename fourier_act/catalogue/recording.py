@@ -1,0 +1,91 @@
+"""Records what a user's formula does, so that it keeps the meaning that it had when it was made.
+
+The Python function itself may read globals and attributes that change later.
+"""
+
+import numbers
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from fourier_act.catalogue import primitives
+from fourier_act.catalogue.primitives import Value
+
+# A number, or the name of an argument or of an earlier step.
+Operand = float | str
+
+
+class Recording(NamedTuple):
+    steps: tuple[tuple[str, tuple[Operand, ...]], ...]  # (operation, operands); step n is named "n"
+    result: Operand | tuple[Operand, ...]
+
+    def replay(self, arguments: Mapping[str, Value]) -> Value:
+        values = dict(arguments)
+        for index, (operation, operands) in enumerate(self.steps):
+            values[str(index)] = _apply(operation, [_read(each, values) for each in operands])
+        if isinstance(self.result, tuple):
+            return tuple([_read(each, values) for each in self.result])
+        return _read(self.result, values)
+
+
+def record(formula: Callable[[Callable[[str], Value]], Value]) -> Recording:
+    """`formula` is given a function that makes the stand-in for an argument, from its name."""
+    steps: list[tuple[str, tuple[Operand, ...]]] = []
+    result = formula(lambda name: _Recorded(name, steps))
+    ending = tuple(map(_operand, result)) if isinstance(result, tuple) else _operand(result)
+    return Recording(tuple(steps), ending)
+
+
+def _read(operand: Operand, values: Mapping[str, Value]) -> Value:
+    return values[operand] if isinstance(operand, str) else operand
+
+
+def _apply(operation: str, operands: list[Value]) -> Value:
+    if operation.startswith("__"):
+        return getattr(operator, operation)(*operands)
+    if hasattr(primitives, operation):
+        return getattr(primitives, operation)(*operands)
+    return getattr(operands[0], operation)(*operands[1:])  # which a symbol refuses, and says why
+
+
+def _operand(value: object) -> Operand:
+    if isinstance(value, _Recorded):
+        return value.name
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    raise TypeError(f"a formula may use only its arguments and finite numbers, got {value!r}")
+
+
+class _Recorded:
+    """Stands in for a tensor."""
+
+    def __init__(self, name: str, steps: list[tuple[str, tuple[Operand, ...]]]) -> None:
+        self.name, self.steps = name, steps
+
+    def step(self, operation: str, *operands: object) -> "_Recorded":
+        self.steps.append((operation, tuple(map(_operand, operands))))
+        return _Recorded(str(len(self.steps) - 1), self.steps)
+
+    def choose(self, then: Value, otherwise: Value) -> "_Recorded":
+        return self.step("where", self, then, otherwise)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a formula cannot branch with if, and, or, min or max; use where")
+
+    def __getattr__(self, name: str) -> Callable[..., "_Recorded"]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return lambda *others: self.step(name, self, *others)
+
+
+def _operator(name: str, reflected: bool = False) -> Any:
+    if reflected:
+        return lambda self, other: self.step(f"__{name}__", other, self)
+    return lambda self, *other: self.step(f"__{name}__", self, *other)
+
+
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "pow")
+for _name in (*_ARITHMETIC, "pos", "neg", "abs", "lt", "le", "gt", "ge", "eq", "ne", "and", "or"):
+    setattr(_Recorded, f"__{_name}__", _operator(_name))
+for _name in _ARITHMETIC:
+    setattr(_Recorded, f"__r{_name}__", _operator(_name, reflected=True))

@@ -1,0 +1,218 @@
+"""Every private part of PyTorch that the library names.
+
+Any release may remove one. What an ordinary call needs then has a slower stand-in, and the rest
+raises an error for its own feature. tests/contract/test_private.py tries each, present and absent.
+"""
+
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, compiler, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as every_module
+
+AnyFunction = TypeVar("AnyFunction", bound=Callable[..., Any])
+AnyModule = TypeVar("AnyModule", bound="KeepsFloat32")
+
+MISSING: list[str] = []
+
+
+def _has(owner: object, *names: str) -> bool:
+    absent = [name for name in names if not hasattr(owner, name)]
+    MISSING.extend(absent)
+    return not absent
+
+
+def _either(owner: object, name: str, stand_in: Any) -> Any:
+    return getattr(owner, name) if _has(owner, name) else stand_in
+
+
+def _needed(owner: object, name: str, feature: str) -> Any:
+    if not hasattr(owner, name):
+        raise RuntimeError(
+            f"{feature} needs PyTorch's {name}, which torch {torch.__version__} does not have. "
+            "Upgrade fourier-act, or install an earlier PyTorch"
+        )
+    return getattr(owner, name)
+
+
+# Tensors
+
+
+def _storage_is_readable(tensor: Tensor) -> bool:
+    try:
+        tensor.untyped_storage()
+    except (NotImplementedError, RuntimeError):
+        return False
+    return True
+
+
+def _storage_is_absent(tensor: Tensor) -> bool:
+    try:
+        return not (tensor.untyped_storage().data_ptr() or tensor.is_meta)
+    except RuntimeError:
+        return True
+
+
+_native = getattr(torch, "_C", None)
+# Sparse and batched tensors have none.
+has_storage: Callable[[Tensor], bool] = _either(_native, "_has_storage", _storage_is_readable)
+# Autograd's zeros, which take no memory.
+is_lazy_zero: Callable[[Tensor], bool] = _either(Tensor, "_is_zerotensor", _storage_is_absent)
+# Subclasses that the dispatcher turns into ordinary tensors, or that stand for them in a trace.
+TRANSPARENT_SUBCLASSES = ("FakeTensor", "FunctionalTensor", "AsyncCollectiveTensor")
+
+
+def jagged_details(x: Tensor) -> tuple[int, int | None, int | None]:
+    """A jagged tensor's ragged axis, and its least and greatest lengths if they are known."""
+    lengths = getattr(x, "_maybe_min_seqlen", None), getattr(x, "_maybe_max_seqlen", None)
+    return _needed(x, "_ragged_idx", "jagged input"), *lengths
+
+
+# Who is watching a call. Where that cannot be told, the answer is that someone may be.
+
+count_dispatch_modes: Callable[[], int] = _either(_native, "_len_torch_dispatch_stack", lambda: 1)
+_in_func_transform = _either(_native, "_are_functorch_transforms_active", lambda: True)
+_dual = forward_ad if _has(forward_ad, "_current_level") else SimpleNamespace(_current_level=0)
+_is_tracing = torch.jit.is_tracing  # type: ignore[attr-defined]
+
+
+def _exporting_flag() -> bool:
+    return compiler._is_exporting_flag
+
+
+# Under torch.compile, torch 2.11 answers True to is_exporting(). Releases without the flag do not.
+_has_flag = hasattr(compiler, "_is_exporting_flag")
+exporting = _exporting_flag if _has_flag else compiler.is_exporting
+
+
+def transforming() -> bool:
+    """Whether an exporter, torch.func or forward-mode AD needs to see standard operators."""
+    return _in_func_transform() or _dual._current_level >= 0 or exporting() or _is_tracing()
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    """For real numbers, while a model is built of fake tensors."""
+    modes = getattr(torch.utils, "_python_dispatch", None)
+    context: AbstractContextManager[Any] = getattr(modes, "_disable_current_modes", nullcontext)()
+    return context
+
+
+def constant_result(function: AnyFunction) -> AnyFunction:
+    """torch.compiler.assume_constant_result, without the seconds that it takes to import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+# Autograd
+
+
+def quick_apply(function: Any) -> Callable[..., Any]:
+    """A Function's `apply`, without the wrappers that serve torch.func: a tenth of a small call."""
+    if not _has(function, "_backward_cls"):
+        return function.apply  # type: ignore[no-any-return]
+    function._backward_cls.apply = function.backward
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
+
+
+# Modules
+
+_module = nn.Module()
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_hooks_are_visible = _has(_module, *_HOOKS, "_compiled_call_impl") and _has(
+    every_module, *[f"_global{name}" for name in _HOOKS]
+)
+_persistence_is_visible = _has(_module, "_non_persistent_buffers_set")
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a hook, or a compiled form, takes part in calling the module."""
+    return not _hooks_are_visible or bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+        or module._compiled_call_impl is not None
+    )
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return not _persistence_is_visible or buffer not in module._non_persistent_buffers_set
+
+
+class KeepsFloat32(nn.Module):
+    """A module whose tensors stay float32 when it is cast to 16 bits."""
+
+    def _apply(self: AnyModule, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> AnyModule:
+        def at_least_float32(tensor: Tensor) -> Tensor:
+            converted = fn(tensor)
+            if converted.dtype in (torch.float16, torch.bfloat16):
+                return tensor.to(converted.device, torch.float32)
+            return converted
+
+        super()._apply(at_least_float32, recurse)  # type: ignore[no-untyped-call]
+        return self
+
+
+_has(_module, "_apply", "_save_to_state_dict", "_load_from_state_dict")  # which we override
+
+
+# Devices and ranks
+
+
+def native_library() -> str:
+    """The path of PyTorch's extension module. Without it the CPU backend is unavailable."""
+    return str(torch._C.__file__)
+
+
+def _enter_device(index: int) -> int:
+    previous = torch.cuda.current_device()
+    torch.cuda.set_device(index)
+    return previous
+
+
+def _current_stream(index: int) -> int:
+    return int(torch.cuda.current_stream(index).cuda_stream)
+
+
+def cuda_calls() -> tuple[Callable[[int], int], Callable[[int], int], Callable[[int], int]]:
+    """To enter a device, leave it and get its stream, without the public calls' microseconds."""
+    return (
+        getattr(torch.cuda, "_exchange_device", _enter_device),
+        getattr(torch.cuda, "_maybe_exchange_device", _enter_device),
+        getattr(_native, "_cuda_getCurrentRawStream", _current_stream),
+    )
+
+
+def broadcast(tensor: Tensor, group: Any) -> Tensor:
+    """The value that the group's first rank has. torch.compile can trace this form."""
+    collectives = _needed(torch.distributed, "_functional_collectives", "noise on DTensors")
+    received: Tensor = collectives.wait_tensor(collectives.broadcast(tensor.contiguous(), 0, group))
+    return received
+
+
+def is_to_local(node: object) -> bool:
+    """Whether it is the autograd node that DTensor.to_local() leaves."""
+    return type(node).__name__ == "_ToTorchTensorBackward"
+
+
+def spec_before_to_local(x: Tensor) -> Any:
+    """The mesh and placements of the DTensor that x was just taken from, or None."""
+    return getattr(x.grad_fn, "dtensor_spec", None) if is_to_local(x.grad_fn) else None
+
+
+if MISSING:
+    warnings.warn(
+        f"torch {torch.__version__} lacks {', '.join(MISSING)}, so fourier_act takes a slower "
+        "road. A later release of fourier-act may not need them",
+        RuntimeWarning,
+        stacklevel=2,
+    )
