@@ -63,7 +63,8 @@ else:
             kernel[(programs,)](*arguments, num_warps=warps)
 
     @device_function
-    def loop_bound(count: tl.tensor) -> Any:
+    def loop_bound(count: tl.tensor) -> tl.tensor:
+        # Not annotated with Any, which on Python 3.10 Triton takes for a function, and refuses.
         return count.to(tl.int32)
 
     @device_function

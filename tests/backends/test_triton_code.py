@@ -11,7 +11,7 @@ import sys
 import pytest
 from support.paths import ROOT
 
-pytestmark = [pytest.mark.slow, pytest.mark.unsampled]
+pytestmark = pytest.mark.slow
 
 WITHIN_BUDGET = [
     "fourier float32",
@@ -30,7 +30,7 @@ OTHERS = ["fourier float64", "primitives float32", "primitives float64"]
 VARIANTS = {"fourier float64": (3, 0.0, 0.0), "fourier-block bfloat16": (17, 2.5, 0.5)}
 
 
-def compile_all():
+def compile_all(*only):
     sys.path.append(str(ROOT))  # bench is not installed
     import torch
 
@@ -59,47 +59,64 @@ def compile_all():
         both = triton_code.compile_call(case, getattr(torch, dtype), "sm_90")
         return [code._asdict() for code in both]
 
-    found = {key: compiled(key) for key in WITHOUT_SPILLS + OTHERS}
-    found.update({f"{key} varied": compiled(key, variant) for key, variant in VARIANTS.items()})
+    found = {key: compiled(key) for key in only or WITHOUT_SPILLS + OTHERS}
+    found.update(
+        {f"{key} varied": compiled(key, VARIANTS[key]) for key in VARIANTS if key in found}
+    )
     print(json.dumps(found))
 
 
-@pytest.fixture(scope="module")
-def code(tmp_path_factory):
+def compile_in_a_process(cache, *only):
     pytest.importorskip("triton")
     path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
-    settings = {"TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton")), "PYTHONPATH": path}
-    command = [sys.executable, __file__]
+    settings = {"TRITON_CACHE_DIR": str(cache), "PYTHONPATH": path}
+    command = [sys.executable, __file__, *only]
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
 
+@pytest.fixture(scope="module")
+def code(tmp_path_factory):
+    return compile_in_a_process(tmp_path_factory.mktemp("triton"))
+
+
+def test_one_kernel_compiles(tmp_path):
+    """Quick enough for every version of Python and Triton. The interpreter accepts more."""
+    (both,) = compile_in_a_process(tmp_path, "silu-gated bfloat16").values()
+    assert [direction["instructions"] > 0 for direction in both] == [True, True]
+
+
 @pytest.mark.parametrize("kernel", WITHIN_BUDGET)
+@pytest.mark.unsampled
 def test_instructions_are_within_the_budget(code, kernel):
     for direction in code[kernel]:
         assert 0 < direction["instructions"] <= direction["budget"]
 
 
+@pytest.mark.unsampled
 def test_the_budget_is_40_and_60_for_bfloat16(code):
     assert [direction["budget"] for direction in code["fourier bfloat16"]] == [40, 60]
 
 
 @pytest.mark.parametrize("kernel", WITHOUT_SPILLS)
+@pytest.mark.unsampled
 def test_nothing_is_in_local_memory(code, kernel):
     assert [direction["local_bytes"] for direction in code[kernel]] == [0, 0]
 
 
 @pytest.mark.parametrize("kernel", WITHOUT_SPILLS + OTHERS)
+@pytest.mark.unsampled
 def test_accesses_are_128_bits_wide(code, kernel):
     assert [direction["access"] for direction in code[kernel]] == [128, 128]
 
 
 @pytest.mark.parametrize("kernel", VARIANTS)
+@pytest.mark.unsampled
 def test_other_batch_sizes_and_numbers_compile_nothing(code, kernel):
     for first, varied in zip(code[kernel], code[f"{kernel} varied"], strict=True):
         assert first["binary"] == varied["binary"]
 
 
 if __name__ == "__main__":
-    compile_all()
+    compile_all(*sys.argv[1:])
