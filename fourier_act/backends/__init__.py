@@ -85,6 +85,10 @@ def _resolve(name: str, device: torch.device, functor: str, dtype: torch.dtype) 
     return load("reference", device, functor, dtype)
 
 
+def forget_choices() -> None:
+    _resolve.cache_clear()
+
+
 def choose(name: str, op: Op, x: Tensor) -> Backend:
     return _resolve(name, x.device, op.functor, x.dtype)
 

@@ -8,6 +8,7 @@ from types import ModuleType
 
 import torch
 
+from fourier_act import backends
 from fourier_act.backends import cpu_compiler, native
 from fourier_act.backends.fused import Fused
 from fourier_act.backends.interface import Backend, BackendUnavailable
@@ -43,11 +44,24 @@ def use_instruction_set(name: str) -> Iterator[None]:
     if name not in instruction_sets():
         raise ValueError(f"name must be one of {', '.join(instruction_sets())}, got {name!r}")
     previous = instruction_set()
-    _library().set_instruction_set(name)
+    _set_instruction_set(name)
     try:
         yield
     finally:
-        _library().set_instruction_set(previous)
+        _set_instruction_set(previous)
+
+
+def _set_instruction_set(name: str) -> None:
+    _library().set_instruction_set(name)
+    backends.forget_choices()  # A user's activation may have a kernel for one and not for another.
+
+
+def _target(dtype: torch.dtype) -> str:
+    """The one that csrc/bindings/cpu.cpp asks for."""
+    target = str(_library().float32_target())
+    if dtype is not torch.float64:
+        return target
+    return "float64" if target == "baseline" else "float64_avx2"
 
 
 def load(device: torch.device, functor: str, dtype: torch.dtype) -> Backend:
@@ -63,5 +77,5 @@ def load(device: torch.device, functor: str, dtype: torch.dtype) -> Backend:
     def run(*arguments: object) -> None:
         library.run_with(entry, *arguments)
 
-    entry(library.float32_target())  # so that a missing compiler is found out now
+    entry(_target(dtype))  # so that a missing compiler is found out now
     return Fused("cpu", run, run)

@@ -1,8 +1,8 @@
 """The Triton backend: on a GPU, or on CPU tensors in Triton's interpreter."""
 
-import importlib.util
 import math
 from functools import cache, lru_cache
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -35,17 +35,16 @@ def _generated(name: str) -> Functor:
     from fourier_act.codegen.triton import functor_module
 
     functor = FUNCTORS[name]
+    source = functor_module(functor)
     try:
-        path = cached_file(f"{name}.py", functor_module(functor))
+        path = cached_file(f"{name}.py", source)
     except OSError as error:
         raise BackendUnavailable(
             f"its source cannot be saved ({error}); set FOURIER_ACT_CACHE to a writable folder"
         ) from error
-    spec = importlib.util.spec_from_file_location(f"fourier_act_generated_{name}", path)
-    assert spec is not None
-    assert spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    # An import would keep bytecode beside it, and trust that even if it were damaged.
+    module = ModuleType(f"fourier_act_generated_{name}")
+    exec(compile(source, path, "exec"), vars(module))
     return Functor(module.value, module.backward, functor.width, noisy=functor.noisy)
 
 

@@ -100,6 +100,17 @@ def test_other_devices_are_refused():
         backends.load("triton", "meta")
 
 
+def test_a_damaged_cache_is_written_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("FOURIER_ACT_CACHE", str(tmp_path))
+    monkeypatch.setattr("sys.dont_write_bytecode", False)
+    backend._generated.__wrapped__("silu")
+    (source,) = [path for path in tmp_path.rglob("*") if path.is_file()]  # and no bytecode
+    sound = source.read_bytes()
+    source.write_bytes(sound[:100])
+    backend._generated.__wrapped__("silu")
+    assert source.read_bytes() == sound
+
+
 def test_a_cache_that_cannot_be_written(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("FOURIER_ACT_CACHE", str(tmp_path / "file"))
