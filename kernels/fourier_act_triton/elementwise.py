@@ -91,7 +91,8 @@ def elementwise_kernel(
             sums: tl.tuple = ()
         elif PLAN.sums_in_memory:
             tl.debug_barrier()  # the last step's sums become visible to every thread
-            sums = mask, slots, exist, exist & (tile > first)
+            # Not `&`, whose result Triton 3.9's interpreter refuses as a mask.
+            sums = mask, slots, exist, tl.where(tile > first, exist, False)
         else:
             sums = mask, running
 
