@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.backends import KernelCall
+from support.backends import KernelCall, forgetting_calls
 from support.paths import DOCS
 
 import fourier_act as fa
@@ -127,7 +127,8 @@ def test_info_reports_a_wrong_kernel(capsys, monkeypatch, kernel, field, name, f
     monkeypatch.setattr(
         backends, "choose", lambda by, *rest: wrong if by == "cpu" else choose(by, *rest)
     )
-    assert main(["info"]) == 1
+    with forgetting_calls():
+        assert main(["info"]) == 1
     found = rows(capsys.readouterr().out)["Backends"]
     assert found["cpu"] == f"FAILED: it differs from the plain formula in {name}"
     assert found["reference"] == "works"
