@@ -3,7 +3,7 @@
 import importlib
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
 
@@ -85,8 +85,13 @@ def _resolve(name: str, device: torch.device, functor: str, dtype: torch.dtype) 
     return load("reference", device, functor, dtype)
 
 
+# What clears each cache that holds a chosen backend. Higher layers add theirs.
+FORGETTERS: list[Callable[[], None]] = [_resolve.cache_clear]
+
+
 def forget_choices() -> None:
-    _resolve.cache_clear()
+    for forget in FORGETTERS:
+        forget()
 
 
 def choose(name: str, op: Op, x: Tensor) -> Backend:
