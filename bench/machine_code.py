@@ -47,7 +47,7 @@ def _cuda_functor(call: Call) -> str:
     if name == "fourier":
         return "Fourier<2, false>" if sizes == (2, 0) else "Fourier<0, true>"
     if name == "rational":
-        return "Rational<5, 4, false>" if sizes[:2] == (5, 4) else "Rational<0, 0, true>"
+        return f"Rational<{'5, 4, false, true' if sizes == (5, 4, 0) else '0, 0, true, false'}>"
     return name
 
 

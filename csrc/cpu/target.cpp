@@ -27,12 +27,20 @@ bool walk(const Job& job) {
   return by_column(job.call) ? ColumnWalk(job).run() : walk_runs(job);
 }
 
+// Whether a functor also derives constants from its table, which is then shared by all channels.
+template <class Functor, class = void>
+constexpr bool kInspects = false;
+template <class Functor>
+constexpr bool kInspects<Functor, decltype(void(&Functor::template inspect<Scalar>))> = true;
+
 template <class Functor>
 bool run(const Call& call, const Machine& machine) {
   static_assert(Functor::max_width <= kMaxWidth);
   const Loops loops = choose_loops<Functor>(call, format_of(call.dtype, machine), by_column(call));
   Job job(call, machine, loops, Functor::noisy);
   Functor::prepare(call.constants, job.whole.constants);
+  if constexpr (kInspects<Functor>)
+    Functor::inspect(call.sizes, job.parameters(0), job.whole.constants);
   return walk(job);
 }
 

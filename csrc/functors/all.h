@@ -8,8 +8,8 @@ namespace fa {
 namespace {
 
 using HandWrittenFunctors =
-    FunctorList<Fourier<2, false>, Fourier<2, true>, Fourier<0>, Rational<5, 4, false>,
-                Rational<0, 0, false>, Rational<0, 0, true>>;
+    FunctorList<Fourier<2, false>, Fourier<2, true>, Fourier<0>, Rational<5, 4, false, true>,
+                Rational<5, 4, false>, Rational<0, 0, false>, Rational<0, 0, true>>;
 
 }  // namespace
 }  // namespace fa

@@ -292,3 +292,18 @@ def test_the_backend_says_why_it_is_unavailable(gpu):
     with gpu.setting("device_error", ctypes.c_char_p(b"no kernel image")):
         assert "no kernel image" in reason()
         assert "7.0 in TORCH_CUDA_ARCH_LIST" in reason()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("sizes", [(5, 4, 0), (5, 4, 1), (7, 7, 2), (9, 9, 0)], ids=str)
+def test_rationals_redo_the_elements_that_would_overflow(gpu, sizes, dtype):
+    op, x = Op("rational", sizes), operand((64,), dtype)
+    x[::3] *= 1e30 if sizes[0] == sizes[1] else 1e10
+    operands = op, x, table_for(op, dtype), None, None
+    wanted = Wanted(True, True, False, True, False, False)
+    found, exact = (
+        backend.backward(*operands, torch.ones_like(x), wanted)
+        for backend in (gpu.backend, REFERENCE)
+    )
+    error = max(ERROR[dtype], torch.finfo(dtype).eps)
+    torch.testing.assert_close(tuple(found), tuple(exact), rtol=error, atol=error)
