@@ -4,6 +4,7 @@
 
 #include "cuda/evaluate.h"
 #include "cuda/sums.h"
+#include "functors/rational.h"
 
 namespace fa::gpu {
 namespace {
@@ -78,7 +79,7 @@ template <class Functor, class T, bool PerLane, bool Backward>
 constexpr int kLeastBlocks = [] {
   const std::string_view name = Functor::name;
   // Its rarely used float64 path would otherwise take the registers of a second block.
-  if (name == "rational") return Backward && Functor::fixed_loops ? 2 : 0;
+  if (std::is_same_v<Functor, Rational<5, 4, false, true>>) return Backward ? 2 : 0;
   const bool in_float32 = PerLane ? name == "prelu" : name == "pelu" || name == "pdelu";
   return Backward && (T::lanes == 4 ? in_float32 : T::lanes == 8 && name == "identity") ? 3 : 0;
 }();
