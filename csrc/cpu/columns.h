@@ -92,11 +92,7 @@ class ColumnWalk {
       for (int64_t row = chunk * chunk_rows_; row < last_row;) {
         memset(sums, 0, vectors * slots_ * sizeof(Vector));
         const int64_t stop = smaller(last_row, row + kMaxRun * kInterleave);
-        // A row left over fills a block by itself, and so counts that many times.
-        if ((stop - row) % kInterleave) {
-          while ((stop - row) % kInterleave) walk_rows(strip, noise, row++, 1, column, columns);
-          for (int64_t i = 0; i < vectors * slots_; ++i) sums[i] /= kInterleave;
-        }
+        while ((stop - row) % kInterleave) walk_rows(strip, noise, row++, 1, column, columns);
         for (; row < stop; row += kInterleave) {
           walk_rows(strip, noise, row, kInterleave, column, columns);
         }
@@ -133,11 +129,12 @@ class ColumnWalk {
                  int64_t columns) const {
     job_.seek(strip, row, first_column);
     job_.draw(strip, noise, row * columns_ + first_column, rows, columns, kMaxDraws, columns_);
-    if (rows == 1) {
+    strip.one_row = rows == 1;
+    if (strip.one_row) {
       for (Operand& operand : strip.operands) operand.gap = 0;
     }
     strip.count = columns / kLanes;
-    if (strip.count) job_.loops.whole(strip);
+    if (strip.count) (strip.one_row && slots_ ? job_.loops.any : job_.loops.whole)(strip);
     if (columns % kLanes) {
       int valid[kInterleave];
       for (int& lanes : valid) lanes = columns % kLanes;

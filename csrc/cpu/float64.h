@@ -32,9 +32,11 @@ FA_INLINE Exponential<Block> natural_exponential(const Block& x) {
   return {value, where<Block>(whole == 0.0, fraction, value - 1.0)};
 }
 
-FA_INLINE Block exp(const Block& x, double rate = 1) { return natural_exponential(x * rate).value; }
+FA_INLINE Block exp(const Block& x, double rate = 1, bool = false) {
+  return natural_exponential(x * rate).value;
+}
 
-FA_INLINE Block expm1(const Block& x, double rate = 1) {
+FA_INLINE Block expm1(const Block& x, double rate = 1, bool = false) {
   return natural_exponential(x * rate).less_one;
 }
 

@@ -153,18 +153,32 @@ FA_INLINE U32 to_brain_pair(F32 first, F32 second) {
 #define FA_BRAIN_PAIRS
 constexpr Format kBestBrain = kBrain;
 
-// Separates the floats' high and low halves, and rounds all sixteen at once.
+// Rounds sixteen floats, given as their high and low halves, to the nearest even.
+FA_INLINE __m256i round_halves(__m256i high, __m256i low) {
+  const __m256i even = _mm256_andnot_si256(high, _mm256_set1_epi16(1));
+  const __m256i carry = _mm256_srli_epi16(_mm256_subs_epu16(low, even), 15);
+  // Neither 0x7fff nor 0xffff wraps around, so a NaN stays one.
+  return _mm256_max_epu16(_mm256_adds_epi16(high, carry), high);
+}
+
 FA_INLINE U32 to_brain_pair(F32 first, F32 second) {
   constexpr uint64_t kHigh = 0x0f0e0b0a07060302, kLow = 0x0d0c090805040100;
   const auto order = __m256i(U64{kHigh, kLow, kHigh, kLow});
   const __m256i a = _mm256_shuffle_epi8(__m256i(first), order);
   const __m256i b = _mm256_shuffle_epi8(__m256i(second), order);
-  const __m256i high = _mm256_unpacklo_epi64(a, b), low = _mm256_unpackhi_epi64(a, b);
-  const __m256i bias = (high & _mm256_set1_epi16(1)) | _mm256_set1_epi16(0x7ffe);
-  const __m256i carry = _mm256_srli_epi16(_mm256_avg_epu16(low, bias), 15);
-  // Neither 0x7fff nor 0xffff wraps around, so a NaN stays one.
-  const __m256i rounded = _mm256_max_epu16(_mm256_adds_epi16(high, carry), high);
+  const __m256i rounded = round_halves(_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b));
   return U32(_mm256_permute4x64_epi64(rounded, 0xd8));
+}
+
+// Sixteen adjacent elements as those at even places and those at odd ones, which takes no shuffle.
+#define FA_BRAIN_BY_PARITY
+FA_INLINE F32 from_brain_by_parity(U32 pair, bool odd) {
+  return F32(odd ? pair & 0xffff0000 : pair << 16);
+}
+
+FA_INLINE __m256i to_brain_by_parity(F32 even, F32 odd) {
+  return round_halves(_mm256_blend_epi16(__m256i(U32(even) >> 16), __m256i(odd), 0xaa),
+                      _mm256_blend_epi16(__m256i(even), __m256i(U32(odd) << 16), 0xaa));
 }
 #else
 constexpr Format kBestBrain = kBrain;

@@ -123,7 +123,7 @@ struct Job {
     for (Vector** sums : {&part.table_sums, &part.dx_sums, &part.dup_sums}) {
       if (*sums) *sums += block * strip.sums_step;
     }
-    loops.partial(part);
+    loops.any(part);
     for (int name = kFirstResult; name < kOperandCount; ++name) {
       const Operand& operand = strip.operands[name];
       for (int r = 0; r < kInterleave && operand && valid[r]; ++r) {

@@ -16,6 +16,7 @@ constexpr int kFirstResult = kValue;
 struct Strip {
   Operand operands[kOperandCount];  // kKeep is dropout's factor; it and kNoise are native
   int64_t count, step;
+  bool one_row;  // a block's rows are all the same one, which sums count once. Only for kAny.
 
   // Each advances by its step from block to block. A sum is null when it is not wanted.
   const Vector* table;
@@ -29,7 +30,7 @@ struct Strip {
 using Loop = void (*)(const Strip&);
 
 struct Loops {
-  Loop whole, partial;  // for whole blocks, and for one that was copied to native vectors
+  Loop whole, any;  // for whole blocks of the call, and for any strip
 };
 
 template <Format format, int... Row>
@@ -73,6 +74,19 @@ FA_INLINE void store_block(const Operand& to, int64_t index, const Block& block)
   with_format(to.format, [&](auto as) FA_INLINE_LAMBDA { store_rows<as>(to, index, block); });
 }
 
+#ifdef FA_BRAIN_BY_PARITY
+FA_INLINE Block load_by_parity(const char* from) {
+  const U32 first = read<U32>(from), second = read<U32>(from + kVectorBytes);
+  return {Block::Each{}, from_brain_by_parity(first, false), from_brain_by_parity(first, true),
+          from_brain_by_parity(second, false), from_brain_by_parity(second, true)};
+}
+
+FA_INLINE void store_by_parity(char* to, const Block& block) {
+  write(to, to_brain_by_parity(block.lanes[0], block.lanes[1]));
+  write(to + kVectorBytes, to_brain_by_parity(block.lanes[2], block.lanes[3]));
+}
+#endif
+
 // What a copy of the loop knows when it is compiled. kAny takes every call, by run-time branches.
 enum Case : int { kAny, kRun, kGatedRun, kColumns };
 
@@ -97,11 +111,19 @@ class Cursor {
   }
 
   FA_INLINE bool has(OperandName name) const {
-    if (known == kAny || name == kDx) return bool(strip_.operands[name]);
-    return known == kGatedRun && (name == kUp || name == kDup);
+    if (known == kAny) return bool(strip_.operands[name]);
+    return name == kDx || (known == kGatedRun && (name == kUp || name == kDup));
   }
-  FA_INLINE Block load(OperandName name) const { return load_block(operand(name), index_); }
+  FA_INLINE Block load(OperandName name) const {
+#ifdef FA_BRAIN_BY_PARITY
+    if constexpr (kByParity) return load_by_parity(operand(name).data + 2 * index_);
+#endif
+    return load_block(operand(name), index_);
+  }
   FA_INLINE void store(OperandName name, const Block& block) const {
+#ifdef FA_BRAIN_BY_PARITY
+    if constexpr (kByParity) return store_by_parity(operand(name).data + 2 * index_, block);
+#endif
     store_block(operand(name), index_, block);
   }
   FA_INLINE void add_to_column(Vector* sums, const Block& a, const Block& b) const {
@@ -121,6 +143,8 @@ class Cursor {
 
  private:
   static constexpr bool kAdjacent = known == kRun || known == kGatedRun;
+  // In a run without noise, the order of a block's elements does not matter.
+  static constexpr bool kByParity = kAdjacent && format == kBrain && !Functor::noisy;
   // Parameters and sums stay in registers, and what depends on them alone leaves the loop.
   static constexpr int kHeld = kAdjacent && Functor::fixed_loops ? Functor::max_width : 0;
 
@@ -131,7 +155,10 @@ class Cursor {
   }
 
   // Adding -0 is no operation, so a running sum waits for one addition and not a chain of them.
-  FA_INLINE static Vector total(const Block& a, const Block& b) { return a.dot(b, -Vector{}); }
+  FA_INLINE Vector total(const Block& a, const Block& b) const {
+    if (known == kAny && strip_.one_row) return a.lanes[0] * b.lanes[0];
+    return a.dot(b, -Vector{});
+  }
 
   FA_INLINE Operand operand(OperandName name) const {
     Operand operand = strip_.operands[name];
@@ -188,7 +215,8 @@ Loop loop_for(const Call& call) {
 
 template <class Functor, Format format>
 Loop special_loop(const Call& call, bool by_column) {
-  if (call.dropout || call.dx_sums || call.dup_sums || (call.grad && call.value)) return nullptr;
+  if (call.dropout || call.dx_sums || call.dup_sums) return nullptr;
+  if (call.grad && (call.value || !call.dx)) return nullptr;
   if (by_column) {
     if constexpr (Functor::channelwise) {
       if (!call.up) return loop_for<Functor, kColumns, format>(call);

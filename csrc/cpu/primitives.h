@@ -35,11 +35,12 @@ FA_INLINE Split<Floats<I...>> split_parity(const Floats<I...>& x, const Floats<I
 #ifdef __AVX512F__
 // The rest of an infinite exponent is 0, so scaling by it gives the right limit.
 template <int... I>
-FA_INLINE Exponential<Floats<I...>> exponential(const Floats<I...>& exponent) {
+FA_INLINE Exponential<Floats<I...>> exponential(const Floats<I...>& x, double rate, bool) {
+  const Block exponent = x * rate;
   const Block whole{Block::Each{}, nearest_whole(exponent.lanes[I])...};
   const Block rest{Block::Each{},
                    _mm512_maskz_reduce_ps(kAllLanes, exponent.lanes[I], kToNearest)...};
-  const Block fraction = small_exp2_less_one(rest), power = fraction + 1.0;
+  const Block fraction = rest * exp2_ratio(rest), power = fraction + 1.0;
   const Block value{Block::Each{},
                     _mm512_maskz_scalef_ps(kAllLanes, power.lanes[I], whole.lanes[I])...};
   return {value, where<Block>(whole == 0.0, fraction, value - 1.0)};
@@ -49,12 +50,37 @@ FA_INLINE Exponential<Floats<I...>> exponential(const Floats<I...>& exponent) {
 #endif
 
 // With the limits that overflow gives, these need no branch on the sign.
+#if defined(FA_FLOAT64) || defined(__AVX512F__)
 FA_INLINE Block sigmoid(const Block& x) { return reciprocal(exp(x, -1) + 1.0); }
 
 FA_INLINE Block sigmoid_slope(const Block& x) {
   const Block value = sigmoid(x);
   return exp(x, -1).at_most(std::numeric_limits<Scalar>::max()) * value * value;
 }
+#else
+// e^-x = above / below, to 5e-7. A sigmoid divides anyway, and a ratio needs few terms.
+struct Decay {
+  Block above, below;
+};
+
+FA_INLINE Decay decay_as_ratio(const Block& x) {
+  constexpr double kRate = -1 / kLn2;
+  const auto [power, r] = split_power(held_within(held_within(x, kRate, -127), kRate, 128), kRate);
+  const Block even = r * r + 25.0389893, odd = r * 8.67779848;
+  return {(even + odd) * power, even - odd};
+}
+
+FA_INLINE Block sigmoid(const Block& x) {
+  const auto [above, below] = decay_as_ratio(x);
+  return below / (above + below);
+}
+
+FA_INLINE Block sigmoid_slope(const Block& x) {
+  const auto [above, below] = decay_as_ratio(x);
+  // Where `above` is infinite the quotient is NaN, which at_most passes over.
+  return sigmoid(x) * Block(1.0).at_most(above / (above + below));
+}
+#endif
 
 }  // namespace
 }  // namespace fa

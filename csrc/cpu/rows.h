@@ -1,7 +1,8 @@
-// The walk for calls with row statistics. Each row is mapped into a buffer for the functor, and
-// the functor's gradient is carried back through the map.
+// The walk for row statistics along the innermost axis. Each row is mapped into a buffer for the
+// functor, and the functor's gradient is carried back through the map.
 #pragma once
 #include "cpu/runs.h"
+#include "cpu/statistics.h"
 
 namespace fa {
 namespace {
@@ -11,11 +12,11 @@ template <class Term>
 FA_INLINE double sum_vectors(int64_t count, Term term) {
   double total = 0;
   for (int64_t i = 0; i < count;) {
-    Vector even{}, odd{};
-    const int64_t stop = smaller(count, i + 2 * kMaxRun);
-    for (; i + 1 < stop; i += 2) even += term(i), odd += term(i + 1);
-    if (i < stop) even += term(i++);
-    total += lane_sum(even + odd);
+    Vector a{}, b{}, c{}, d{};
+    const int64_t stop = smaller(count, i + 4 * kMaxRun);
+    for (; i + 3 < stop; i += 4) a += term(i), b += term(i + 1), c += term(i + 2), d += term(i + 3);
+    for (; i < stop; ++i) a += term(i);
+    total += lane_sum((a + b) + (c + d));
   }
   return total;
 }
@@ -39,73 +40,54 @@ class Row {
   void map(const Operand& x) {
     Vector *const values = x_, *const mapped = mapped_;
     const int64_t last = vectors_ - 1;
-    with_format(x.format, [&, data = x.data](auto as) {
-      for (int64_t i = 0; i < last; ++i) values[i] = load_as<as>(data, i * kLanes);
-    });
-    values[last] = x.load(last * kLanes, last_lanes_);
+    load_run(x, length_, scalars(values));
     if (call_.rows == kRowsCentered) {
-      const double sum = sum_vectors(vectors_, [=](int64_t i) { return values[i]; });
-      const Scalar origin = call_.centering * sum / length_;
+      const Scalar origin = share_of_mean(values);
       for (int64_t i = 0; i <= last; ++i) mapped[i] = values[i] - origin;
       return;
     }
     values[last] = padded_with_first(values[last], last_lanes_);
-    find_extremes();
-    const double span = double(high_) - low_;
-    scale_ = span < kMinRowSpan ? 0 : 2 * kScaledBound / span;
-    // In this form the middle of the span is exactly 0, where the functor may have a kink.
-    const Scalar low = low_, high = high_, half = scale_ / 2;
-    for (int64_t i = 0; i <= last; ++i) mapped[i] = ((values[i] - low) - (high - values[i])) * half;
+    const auto [low, high] = Extremes::of(vectors_, [=](int64_t i) { return values[i]; });
+    const Scalar least = fold_lanes(low, [](auto a, auto b) { return a < b ? a : b; });
+    extremes_ = {broadcast(least + lane_sum(low - low)),  // which keeps a NaN in any lane
+                 broadcast(fold_lanes(high, [](auto a, auto b) { return a > b ? a : b; }))};
+    const Scaling scaling(extremes_);
+    for (int64_t i = 0; i <= last; ++i) mapped[i] = scaling.map(values[i]);
   }
 
   void write_gradient(const Operand& dx) {
     const Vector* const x = x_;
     Vector* const slope = slope_;
     const int64_t last = vectors_ - 1;
+    const auto at = [](const Vector* buffer, int64_t i) {
+      return read<Vector>(scalars(buffer) + i);
+    };
     slope[last] = padded(slope[last], last_lanes_, 0);
     if (call_.rows == kRowsCentered) {
-      const double sum = sum_vectors(vectors_, [=](int64_t i) { return slope[i]; });
-      const Scalar share = call_.centering * sum / length_;
-      return store(dx, [=](int64_t i) { return slope[i] - share; });
+      const Scalar share = share_of_mean(slope);
+      return store_run(dx, length_, [=](int64_t i) { return at(slope, i) - share; });
     }
-    // An element pulls on each extreme by how near it lies. Tied extremes share the pull.
-    const Scalar low = low_, high = high_, scale = scale_, per_span = scale_ / (2 * kScaledBound);
-    const auto share = [&](Scalar extreme, Scalar opposite, Scalar rate) -> Scalar {
-      const Vector one = broadcast(1);
-      const double pull = sum_vectors(vectors_, [=](int64_t i) {
-        return slope[i] * (x[i] == extreme ? one : (x[i] - opposite) * rate);
-      });
-      const Vector tied_last = padded(x[last] == extreme ? one : Vector{}, last_lanes_, 0);
-      return pull / (lane_sum(tied_last) + sum_vectors(last, [=](int64_t i) {
-                       return x[i] == extreme ? one : Vector{};
-                     }));
+    const Scaling scaling(extremes_);
+    const auto share = [&](bool high) FA_INLINE_LAMBDA {
+      const double pull =
+          sum_vectors(vectors_, [=](int64_t i) { return slope[i] * scaling.nearness(x[i], high); });
+      const double ties = sum_vectors(last, [=](int64_t i) { return scaling.tied(x[i], high); }) +
+                          lane_sum(padded(scaling.tied(x[last], high), last_lanes_, 0));
+      return broadcast(pull / ties);
     };
-    const Scalar high_share = share(high, low, per_span), low_share = share(low, high, -per_span);
-    store(dx, [=](int64_t i) {
-      const Vector own = slope[i];
-      return (x[i] == high ? own - high_share : (x[i] == low ? own - low_share : own)) * scale;
-    });
+    const Vector low = share(false), high = share(true);
+    store_run(dx, length_,
+              [=](int64_t i) { return scaling.dx(at(x, i), at(slope, i), low, high); });
   }
 
  private:
-  void find_extremes() {
-    using Traits = LaneTraits<Vector>;
-    Vector low = x_[0], high = low, poison{};  // poison is NaN if any element is not finite
-    for (int64_t i = 0; i < vectors_; ++i) {
-      low = Traits::at_most(low, x_[i]), high = Traits::at_least(high, x_[i]);
-      poison += x_[i] - x_[i];
+  Scalar share_of_mean(const Vector* values) const {
+    double sum = sum_vectors(vectors_, [=](int64_t i) { return values[i]; });
+    // A float32 run of huge elements overflows where their mean does not.
+    if (!__builtin_isfinite(sum)) {
+      sum = 0x1p16 * sum_vectors(vectors_, [=](int64_t i) { return values[i] * Scalar(0x1p-16); });
     }
-    low_ = fold_lanes(low, [](auto a, auto b) { return a < b ? a : b; }) + lane_sum(poison);
-    high_ = fold_lanes(high, [](auto a, auto b) { return a > b ? a : b; });
-  }
-
-  template <class Element>
-  FA_INLINE void store(const Operand& to, Element element) const {
-    const int64_t last = vectors_ - 1;
-    with_format(to.format, [&, data = to.data](auto as) {
-      for (int64_t i = 0; i < last; ++i) store_as<as>(data, i * kLanes, element(i));
-    });
-    to.store(last * kLanes, element(last), last_lanes_);
+    return call_.centering * sum / length_;
   }
 
   const Call& call_;
@@ -113,7 +95,7 @@ class Row {
   const int last_lanes_;
   Scratch<Vector> scratch_;
   Vector *const x_, *const mapped_, *const slope_;
-  Scalar scale_, low_, high_;
+  Extremes extremes_;
 };
 
 bool walk_rows(const Job& job) {

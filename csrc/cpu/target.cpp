@@ -9,6 +9,7 @@
 
 #include "cpu/columns.h"
 #include "cpu/maxout.h"
+#include "cpu/panels.h"
 #include "cpu/rows.h"
 #include "cpu/runs.h"
 #include "functors/all.h"
@@ -23,7 +24,7 @@ bool by_column(const Call& call) {
 }
 
 bool walk(const Job& job) {
-  if (job.call.rows) return walk_rows(job);
+  if (job.call.rows) return job.call.channels > 1 ? walk_panels(job) : walk_rows(job);
   return by_column(job.call) ? ColumnWalk(job).run() : walk_runs(job);
 }
 

@@ -80,8 +80,11 @@ constexpr int kLeastBlocks = [] {
   const std::string_view name = Functor::name;
   // Its rarely used float64 path would otherwise take the registers of a second block.
   if (std::is_same_v<Functor, Rational<5, 4, false, true>>) return Backward ? 2 : 0;
-  const bool in_float32 = PerLane ? name == "prelu" : name == "pelu" || name == "pdelu";
-  return Backward && (T::lanes == 4 ? in_float32 : T::lanes == 8 && name == "identity") ? 3 : 0;
+  const bool shared = name == "eelu" || name == "elish" || name == "mpelu" || name == "pdelu" ||
+                      name == "pelu" || name == "ptanh" || name == "tanh";
+  const bool in_float32 = PerLane ? name == "prelu" : shared;
+  const bool in_16_bits = name == "brelu" || name == "identity";
+  return Backward && (T::lanes == 4 ? in_float32 : T::lanes == 8 && in_16_bits) ? 3 : 0;
 }();
 
 // Per-channel parameters on the last axis need PerLane. A functor with too many for that turns its

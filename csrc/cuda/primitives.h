@@ -23,10 +23,12 @@ FA_INLINE Pack<float, I...> reciprocal(const Pack<float, I...>& x) {
 }
 
 template <int... I>
-FA_INLINE Exponential<Pack<float, I...>> exponential(const Pack<float, I...>& r) {
+FA_INLINE Exponential<Pack<float, I...>> exponential(const Pack<float, I...>& x, double rate,
+                                                     bool) {
   using V = Pack<float, I...>;
+  const V r = x * rate;
   const V value = {typename V::Each{}, gpu::approximate_exp2(r.lanes[I])...};
-  return {value, where<V>(abs(r) < 0.5, small_exp2_less_one(r), value - 1.0)};
+  return {value, where<V>(abs(r) < 0.5, r * exp2_ratio(r), value - 1.0)};
 }
 
 template <int... I>

@@ -26,7 +26,7 @@ namespace {
 template <class Lane>
 struct LaneTraits {
   using Scalar = Lane;
-  using Bits = uint32_t;
+  using Bits = std::conditional_t<sizeof(Lane) == 8, uint64_t, uint32_t>;
   using Wide = double;
   using Narrow = float;
 
@@ -89,8 +89,9 @@ struct Pack {
     return {{(a.lanes[I] op b.lanes[I])...}};                            \
   }
   FA_ARITHMETIC(+)
-  FA_ARITHMETIC(-) FA_ARITHMETIC(*) FA_ARITHMETIC(/) FA_COMPARISON(<) FA_COMPARISON(<=)
-      FA_COMPARISON(>) FA_COMPARISON(>=) FA_COMPARISON(==)
+  FA_ARITHMETIC(-)
+  FA_ARITHMETIC(*) FA_ARITHMETIC(/) FA_COMPARISON(<) FA_COMPARISON(<=) FA_COMPARISON(>)
+      FA_COMPARISON(>=) FA_COMPARISON(==)
 #undef FA_ARITHMETIC
 #undef FA_COMPARISON
 

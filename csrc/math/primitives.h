@@ -35,6 +35,22 @@ FA_INLINE V reciprocal(const V& x) {
   return 1.0 / x;
 }
 
+// These two give `x` when it is NaN.
+template <class V>
+FA_INLINE V maximum(const V& x, const V& floor) {
+  return x.at_least(floor);
+}
+
+template <class V>
+FA_INLINE V minimum(const V& x, const V& ceiling) {
+  return x.at_most(ceiling);
+}
+
+template <class V>
+FA_INLINE V by_precision(const V& in_float32, const V& in_float64) {
+  return kIsDouble<V> ? in_float64 : in_float32;
+}
+
 template <class V>
 FA_INLINE V abs(const V& x) {
   return x.abs();
@@ -43,6 +59,12 @@ FA_INLINE V abs(const V& x) {
 template <class V>
 FA_INLINE V sqrt(const V& x) {
   return x.sqrt();
+}
+
+// For a `size` that is not negative.
+template <class V>
+FA_INLINE V with_sign_of(const V& x, const V& size) {
+  return from_bits<V>(to_bits(size) ^ (to_bits(x) ^ to_bits(abs(x))));
 }
 
 // A number as the nearest whole number and the rest.
@@ -65,41 +87,68 @@ struct Exponential {
   V value, less_one;
 };
 
-// 2^r - 1, for abs r up to 1/2.
+// (2^r - 1) / r, for abs r up to 1/2.
 template <class V>
-FA_INLINE V small_exp2_less_one(const V& r) {
-  return r * polynomial(r, 0.693147123, 0.240223512, 0.0555050038, 0.00966624543, 0.00133335392);
+FA_INLINE V exp2_ratio(const V& r) {
+  return polynomial(r, 0.693147123, 0.240223512, 0.0555050038, 0.00966624543, 0.00133335392);
 }
 
-// Of 2 to a power, in float32.
+// x, held where x * rate is at least `limit` if that is negative, and at most `limit` if not.
 template <class V>
-FA_INLINE Exponential<V> exponential(const V& exponent) {
-  const V bounded = exponent.at_least(-126.0).at_most(128.25);
-  const V biased = bounded + (kRounder + 126), whole = biased - (kRounder + 126);
-  const V fraction = small_exp2_less_one(bounded - whole);
+FA_INLINE V held_within(const V& x, double rate, double limit) {
+  return limit / rate < 0 ? x.at_least(limit / rate) : x.at_most(limit / rate);
+}
+
+// Of x * rate: the rest, and 2^(whole + shift), which is 0 at 2^-127 and infinite at 2^128.
+template <class V>
+FA_INLINE Split<V> split_power(const V& x, double rate, int shift = 0) {
+  const V bias = kRounder + (127 + shift), biased = x * rate + bias;
+  return {from_bits<V>(to_bits(biased) << 23), x * rate - (biased - bias)};
+}
+
+// Of 2^(x * rate), in float32. With `low`, the exponent is known to be under 127.
+template <class V>
+FA_INLINE Exponential<V> exponential(const V& x, double rate, bool low) {
+  if (low) {
+    const auto [power, rest] = split_power(held_within(x, rate, -127), rate);
+    const V above = exp2_ratio(rest) * (rest * power);
+    return {above + power, above + (power - 1.0)};
+  }
   // Doubling in place of the last power keeps the largest finite results finite.
-  const V half_power = from_bits<V>(to_bits(biased) << 23);
-  return {(fraction * half_power + half_power) * 2.0,
-          (fraction * half_power + (half_power - 0.5)) * 2.0};
+  const V bounded = held_within(held_within(x, rate, -126), rate, 128.25);
+  const auto [half, rest] = split_power(bounded, rate, -1);
+  const V above = exp2_ratio(rest) * (rest * half);
+  return {(above + half) * 2.0, (above + (half - 0.5)) * 2.0};
 }
 
 // e^(x * rate), for a constant rate.
 template <class V>
-FA_INLINE V exp(const V& x, double rate = 1) {
+FA_INLINE V exp(const V& x, double rate = 1, bool low = false) {
   if constexpr (kIsDouble<V>) {
     return (x * rate).each([](double v) { return ::exp(v); });
   } else {
-    return exponential(x * (rate / kLn2)).value;
+    return exponential(x, rate / kLn2, low).value;
   }
 }
 
 template <class V>
-FA_INLINE V expm1(const V& x, double rate = 1) {
+FA_INLINE V expm1(const V& x, double rate = 1, bool low = false) {
   if constexpr (kIsDouble<V>) {
     return (x * rate).each([](double v) { return ::expm1(v); });
   } else {
-    return exponential(x * (rate / kLn2)).less_one;
+    return exponential(x, rate / kLn2, low).less_one;
   }
+}
+
+// These two are for x * rate up to 80.
+template <class V>
+FA_INLINE V low_exp(const V& x, double rate = 1) {
+  return exp(x, rate, true);
+}
+
+template <class V>
+FA_INLINE V low_expm1(const V& x, double rate = 1) {
+  return expm1(x, rate, true);
 }
 
 // ln(x + residue), where `residue` is what rounding took from x, a positive normal number.
@@ -107,9 +156,9 @@ template <class V>
 FA_INLINE V finite_logarithm(const V& x, const V& residue) {
   // x = 2^exponent (1 + f), with abs f at most 1/3.
   constexpr uint32_t kTwoThirds = 0x3f2aaaab, kOne = 0x3f800000;
-  const auto biased = (to_bits(x) + (kOne - kTwoThirds)) >> 23;
-  const V exponent = from_bits<V>(biased + 0x4b400000u) - (kRounder + 127);
-  const V f = from_bits<V>(to_bits(x) - (biased << 23) + kOne) - 1.0;
+  const auto shifted = to_bits(x) + (kOne - kTwoThirds);
+  const V exponent = from_bits<V>((shifted >> 23) + 0x4b400000u) - (kRounder + 127);
+  const V f = from_bits<V>((shifted & 0x7fffffu) + kTwoThirds) - 1.0;
   const V tail = polynomial(f, -0.499999613, 0.333367348, -0.250063211, 0.198181748, -0.164408252,
                             0.169905216, -0.152667403);
   return exponent * kLn2 + (f * f * tail + (f + residue));
@@ -117,9 +166,8 @@ FA_INLINE V finite_logarithm(const V& x, const V& residue) {
 
 template <class V>
 FA_INLINE V logarithm(const V& x, const V& residue) {
-  const V result = finite_logarithm(x, residue);
-  const V special = where<V>(x == 0.0, -INFINITY, where<V>(x < 0.0, NAN, x));
-  return where<V>((x > 0.0) & (x < INFINITY), result, special);
+  const V positive = where<V>(x < INFINITY, finite_logarithm(x, residue), x);
+  return where<V>(x > 0.0, positive, where<V>(x == 0.0, -INFINITY, NAN));
 }
 
 template <class V>
@@ -183,44 +231,42 @@ FA_INLINE V atan(const V& x) {
   if constexpr (kIsDouble<V>) {
     return x.each([](double v) { return ::atan(v); });
   } else {
-    const auto steep = abs(x) > 1.0;
-    const V t = where<V>(steep, -reciprocal(x), x);
+    const V size = abs(x), t = minimum(size, reciprocal(size));
     const V angle = t * polynomial(t * t, 1.0, -0.333323926, 0.199742138, -0.140413299,
                                    0.0996847898, -0.060203217, 0.0247341301, -0.00482255407);
-    return where<V>(steep, angle + where<V>(x < 0.0, -kPi / 2, kPi / 2), angle);
+    return with_sign_of(x, where<V>(size > 1.0, kPi / 2 - angle, angle));
   }
 }
 
 template <class V>
 FA_INLINE V sigmoid(const V& x) {
-  const V decay = exp(abs(x), -1);
+  const V decay = low_exp(abs(x), -1);
   const V upper = reciprocal(decay + 1.0);
   return where<V>(x < 0.0, decay * upper, upper);
 }
 
 template <class V>
 FA_INLINE V sigmoid_slope(const V& x) {
-  const V decay = exp(abs(x), -1);
+  const V decay = low_exp(abs(x), -1);
   const V upper = reciprocal(decay + 1.0);
   return decay * upper * upper;
 }
 
 template <class V>
 FA_INLINE V tanh(const V& x) {
-  const V less_one = expm1(abs(x), -2);
-  const V negative = less_one * reciprocal(less_one + 2.0);
-  return where<V>(x > 0.0, -negative, negative);
+  const V less_one = low_expm1(abs(x), -2);
+  return with_sign_of(x, abs(less_one * reciprocal(less_one + 2.0)));
 }
 
 template <class V>
 FA_INLINE V tanh_slope(const V& x) {
-  const V less_one = expm1(abs(x), -2);
-  return 4.0 * exp(abs(x), -2) * square(reciprocal(less_one + 2.0));
+  const V less_one = low_expm1(abs(x), -2);
+  return 4.0 * low_exp(abs(x), -2) * square(reciprocal(less_one + 2.0));
 }
 
 template <class V>
 FA_INLINE V normal_pdf(const V& x) {
-  return 0.3989422804014327 * exp(x * x, -0.5);
+  return 0.3989422804014327 * low_exp(x * x, -0.5);
 }
 
 template <class V>
@@ -229,7 +275,7 @@ FA_INLINE V normal_cdf(const V& x) {
     return x.each([](double v) { return 0.5 * ::erfc(v * -0.70710678118654752440); });
   } else {
     const V t = reciprocal(abs(x) * 0.3 + 1.0);
-    const V tail = exp(x * x, -0.5) * t *
+    const V tail = low_exp(x * x, -0.5) * t *
                    polynomial(t, 0.119667672, 0.117188446, 0.134232283, -0.00420798594, 0.208844975,
                               -0.0757255331);
     return where<V>(x > 0.0, 1.0 - tail, tail);

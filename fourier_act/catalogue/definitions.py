@@ -10,21 +10,28 @@ from fourier_act.catalogue.definition import Centering, Constant, Learnable, Noi
 from fourier_act.catalogue.primitives import (
     Value,
     atan,
+    by_precision,
     clip,
     exp,
     expm1,
     is_symbol,
     log,
     log1p,
+    low_exp,
+    low_expm1,
     maximum,
     minimum,
     negative_part,
     normal_cdf,
     polynomial,
+    sigmoid_slope,
     where,
 )
 
 POSITIVE = Constant(1.0, above=0)
+SMALLEST_NORMAL = 2.0**-126  # of float32
+# Strict export cannot trace every function of `math`, so formulas call none.
+_LOG_2_TO_THE_64 = 64 * math.log(2)
 
 
 @activation("SiLU")
@@ -39,11 +46,21 @@ def gelu(x: Value) -> Value:
     return x * normal_cdf(x)
 
 
-@activation("GELUTanh")
+_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
+
+
+def _gelu_tanh_slope(x: Value) -> Value:
+    square = minimum(x * x, 900)  # The sigmoid is flat from there on, in float64 too.
+    z = x * (_GELU_LINEAR + _GELU_CUBIC * square)
+    return primitives.sigmoid(z) + sigmoid_slope(z) * x * (_GELU_LINEAR + 3 * _GELU_CUBIC * square)
+
+
+@activation("GELUTanh", slope_formula=_gelu_tanh_slope)
 def gelu_tanh(x: Value) -> Value:
     """x/2 (1 + tanh(sqrt(2/pi) (x + 0.044715 x^3))). Tanh GELU (Hendrycks and Gimpel, 2016)."""
-    scale = 2 * math.sqrt(2 / math.pi)
-    return x * primitives.sigmoid(x * (scale + scale * 0.044715 * x * x))
+    inner = x if is_symbol(x) else clip(x, -30, 30)
+    return x * primitives.sigmoid(inner * (_GELU_LINEAR + _GELU_CUBIC * (inner * inner)))
 
 
 @activation("ReLU")
@@ -92,15 +109,31 @@ def identity(x: Value) -> Value:
     return x
 
 
+# ln(1 + u) / u from 0 to 1, to 2e-7.
+_LOG1P_RATIO = (
+    1,
+    -0.4999818,
+    0.33284061,
+    -0.24536847,
+    0.17847146,
+    -0.1090219,
+    0.044985837,
+    -0.0087787066,
+)
+
+
 @activation(slope_formula=primitives.sigmoid)
 def softplus(x: Value) -> Value:
     """ln(1 + e^x). Softplus (Dugas et al., 2000)."""
-    return maximum(x, 0) + log1p(exp(where(x <= 0, x, -x)))
+    if not is_symbol(x):
+        return maximum(x, 0) + log1p(exp(where(x <= 0, x, -x)))
+    decay = low_exp(-abs(x))
+    return maximum(x, 0) + by_precision(decay * polynomial(decay, _LOG1P_RATIO), log1p(decay))
 
 
 def _mish_terms(x: Value) -> tuple[Value, Value]:
     """e^x and n, where tanh(softplus x) = n / (n + 2). From x = 21 on that is 1 in float64."""
-    growth = exp(minimum(x, 21))
+    growth = low_exp(minimum(x, 21))
     return growth, growth * (growth + 2)
 
 
@@ -146,10 +179,20 @@ def abs_relu(x: Value) -> Value:
     return maximum(x, 0)
 
 
-@activation("NLReLU", beta=POSITIVE)
+def _log1p_of_product(rate: Value, x: Value) -> Value:
+    """ln(1 + rate x), also where the product overflows."""
+    huge = rate * x > 1e37
+    return log1p(where(huge, 2.0**-64 * rate, rate) * x) + where(huge, _LOG_2_TO_THE_64, 0)
+
+
+def _nl_relu_slope(x: Value, beta: Value) -> Value:
+    return where(x <= 0, 0, 1 / (x + 1 / beta))
+
+
+@activation("NLReLU", beta=POSITIVE, slope_formula=_nl_relu_slope)
 def nl_relu(x: Value, beta: Value) -> Value:
     """ln(1 + beta max(x, 0)). Natural-logarithm ReLU (Liu et al., 2019)."""
-    return log1p(beta * maximum(x, 0))
+    return _log1p_of_product(beta, maximum(x, 0))
 
 
 @activation("BReLU", bound=POSITIVE)
@@ -167,7 +210,7 @@ def vrelu(x: Value) -> Value:
 @activation(a=1.0, b=POSITIVE, c=1.0, d=POSITIVE)
 def hexpo(x: Value, a: Value, b: Value, c: Value, d: Value) -> Value:
     """-a (e^(-x/b) - 1) if x > 0, else c (e^(x/d) - 1). Hexpo (Kong and Takatsuka, 2017)."""
-    return where(x > 0, -a, c) * expm1(x * where(x > 0, -1 / b, 1 / d))
+    return where(x > 0, -a, c) * low_expm1(x * where(x > 0, -1 / b, 1 / d))
 
 
 @activation("PTanh", slope=0.25)
@@ -191,7 +234,7 @@ def lisht(x: Value) -> Value:
 @activation("ELU", alpha=1.0)
 def elu(x: Value, alpha: Value) -> Value:
     """x if x > 0, else alpha (e^x - 1). Exponential linear unit (Clevert et al., 2015)."""
-    return where(x > 0, x, alpha * expm1(negative_part(x)))
+    return where(x > 0, x, alpha * low_expm1(negative_part(x)))
 
 
 @activation("SELU")
@@ -203,14 +246,25 @@ def selu(x: Value) -> Value:
 @activation("CELU", alpha=POSITIVE)
 def celu(x: Value, alpha: Value) -> Value:
     """x if x > 0, else alpha (e^(x/alpha) - 1). Continuously differentiable ELU (Barron, 2017)."""
-    return where(x > 0, x, alpha * expm1(negative_part(x) / alpha))
+    return where(x > 0, x, alpha * low_expm1(negative_part(x) / alpha))
 
 
-@activation("PELU", alpha=Learnable(1.0, above=0.1), beta=Learnable(1.0, above=0.1))
+def _pelu_slopes(x: Value, alpha: Value, beta: Value) -> tuple[Value, Value, Value]:
+    rate = 1 / maximum(beta, 0.1)
+    z = x * rate
+    slope = maximum(alpha, 0.1) * rate * where(x > 0, 1, low_exp(z))
+    by_alpha = where(x > 0, z, low_expm1(z))
+    return slope, where(alpha <= 0.1, 0, by_alpha), where(beta <= 0.1, 0, -rate) * (slope * x)
+
+
+_PELU_START = Learnable(1.0, above=0.1)
+
+
+@activation("PELU", alpha=_PELU_START, beta=_PELU_START, slope_formula=_pelu_slopes)
 def pelu(x: Value, alpha: Value, beta: Value) -> Value:
     """(alpha/beta) x if x > 0, else alpha (e^(x/beta) - 1). PELU (Trottier et al., 2017)."""
-    alpha, beta = maximum(alpha, 0.1), maximum(beta, 0.1)
-    return alpha * where(x > 0, x / beta, expm1(negative_part(x) / beta))
+    rate = 1 / maximum(beta, 0.1)
+    return maximum(alpha, 0.1) * where(x > 0, x * rate, low_expm1(negative_part(x) * rate))
 
 
 @activation("MPELU", alpha=Learnable(1.0), beta=Learnable(1.0))
@@ -244,66 +298,94 @@ def eelu(x: Value, alpha: Value, beta: Value, eps: Value, noise: Noise | None) -
     return where(x > 0, k * x, mpelu.formula(x, alpha, beta))
 
 
+def _pdelu_terms(x: Value) -> tuple[Value, Value]:
+    """w^9 and w^10 - 1, where w = max(1 + x/10, 0)."""
+    floored = maximum(x, -10)
+    w = 1 + 0.1 * floored
+    # w^10 - 1 = (w^2 - 1) (1 + w^2 + w^4 + w^6 + w^8), in which nothing cancels near zero.
+    first, pair = floored * (0.2 + 0.01 * floored), w**2 + w**4
+    return w**9, first + first * (pair + pair * w**4)
+
+
 def _pdelu_slope(x: Value, alpha: Value) -> Value:
-    return where(x > 0, 1, alpha * (1 + maximum(0.1 * x, -1)) ** 9)
+    return where(x > 0, 1, alpha * _pdelu_terms(x)[0])
 
 
 @activation("PDELU", alpha=Learnable(1.0), slope_formula=_pdelu_slope)
 def pdelu(x: Value, alpha: Value) -> Value:
     """x if x > 0, else alpha (max(1 + x/10, 0)^10 - 1). Deformable ELU (Cheng et al., 2020)."""
-    u = maximum(0.1 * negative_part(x), -1)
-    # Each power of 1 + u is kept less 1, so nothing cancels near zero.
-    second = u * (2 + u)
-    fourth = second * (2 + second)
-    fifth = fourth * (1 + u) + u
-    return where(x > 0, x, alpha * fifth * (2 + fifth))
+    return where(x > 0, x, alpha * _pdelu_terms(negative_part(x))[1])
 
 
-@activation("PREU", alpha=Learnable(1.0), beta=Learnable(1.0))
+def _preu_slopes(x: Value, alpha: Value, beta: Value) -> tuple[Value, Value, Value]:
+    lower = negative_part(x)
+    decay = exp(beta * lower)
+    bend = alpha * decay * lower
+    return alpha * decay + beta * bend, decay * x, bend * x
+
+
+@activation("PREU", alpha=Learnable(1.0), beta=Learnable(1.0), slope_formula=_preu_slopes)
 def preu(x: Value, alpha: Value, beta: Value) -> Value:
     """alpha x if x > 0, else alpha x e^(beta x). Rectified exponential unit (Ying et al., 2019)."""
-    return alpha * x * exp(beta * negative_part(x))
+    z = beta * negative_part(x)
+    if not is_symbol(x):
+        # Autograd hands z the gradient alpha x e^z, which may be inf * 0. These branches drop it.
+        z = where(x > 0, 0, maximum(z, -750))
+    return alpha * (x * exp(z))
+
+
+_SOFTEXP_FLOOR = 1e-6
+_LOG_OF_FLOOR = math.log(_SOFTEXP_FLOOR)
+_EXPM1_RATIO = tuple(1 / math.factorial(n + 1) for n in range(15))  # (e^z - 1) / z
+_EXPM1_RATIO_SLOPE = tuple(n * term for n, term in enumerate(_EXPM1_RATIO))[1:]
+_ATANH_RATIO = tuple(2 / (2 * n + 1) for n in range(9))  # 2 atanh(r) / r, in r^2
+
+
+def _series(z: Value, coefficients: tuple[float, ...], float32_terms: int) -> Value:
+    return by_precision(polynomial(z, coefficients[:float32_terms]), polynomial(z, coefficients))
 
 
 class _SoftExp:
     """Both sides of softexp as g(z) / rate, where rate = abs alpha and z = rate * shifted."""
 
     def __init__(self, x: Value, alpha: Value) -> None:
-        self.rising = rising = alpha >= 0
-        self.shifted = where(rising, x, x + alpha)
-        self.rate = where(rising, alpha, -alpha)
+        self.rising = alpha >= 0
+        self.shifted = x + where(alpha < 0, alpha, 0)
+        # A kernel could not divide by a subnormal rate, and autograd needs the slope at 0.
+        size = where(self.rising, alpha, -alpha)
+        self.rate = where(abs(alpha) < SMALLEST_NORMAL, 0, abs(alpha)) if is_symbol(x) else size
         self.z = self.rate * self.shifted
+        self.floored = 1 + self.z <= _SOFTEXP_FLOOR
         # Here dividing by the rate cancels in the gradient, so a series takes over.
-        self.near = abs(where(rising, self.z, 2 * self.z)) < 0.5
+        self.near = abs(self.z) < where(alpha < 0, 0.25, 0.5)
 
-    def curve(self, z: Value, rate: Value) -> Value:
-        floored = 1 + z <= 1e-6
-        falling = where(floored, math.log(1e-6), log1p(where(floored, 0, z)))
-        return where(self.rising, expm1(where(self.rising, z, 0)), falling) / rate
+    def curve(self) -> Value:
+        falling = where(self.floored, _LOG_OF_FLOOR, _log1p_of_product(self.rate, self.shifted))
+        return where(self.rising, expm1(self.z), falling) / self.rate
 
     def curve_for_autograd(self) -> Value:
+        """No branch that is not taken overflows, or divides by 0."""
         z = where(self.near, self.z, 0)
-        rising = polynomial(z, [1 / math.factorial(n + 1) for n in range(15)])
-        falling = polynomial((z / (2 + z)) ** 2, [2 / (2 * n + 1) for n in range(9)]) / (2 + z)
-        series = self.shifted * where(self.rising, rising, falling)
-        return where(self.near, series, self.curve(self.z, where(self.near, 1, self.rate)))
+        falling = polynomial((z / (2 + z)) ** 2, _ATANH_RATIO) / (2 + z)
+        series = self.shifted * where(self.rising, polynomial(z, _EXPM1_RATIO), falling)
+        logarithm = _log1p_of_product(self.rate, where(self.floored, 0, self.shifted))
+        falling = where(self.floored, _LOG_OF_FLOOR, logarithm)
+        far = where(self.rising, expm1(where(self.rising, self.z, 0)), falling)
+        return where(self.near, series, far / where(self.near, 1, self.rate))
 
 
 def _softexp_slopes(x: Value, alpha: Value) -> tuple[Value, Value]:
     parts = _SoftExp(x, alpha)
     rising, shifted, z = parts.rising, parts.shifted, parts.z
-    slope = where(rising, exp(z), where(1 + z <= 1e-6, 0, 1 / (1 + z)))
+    slope = where(rising, exp(z), where(parts.floored, 0, 1 / (1 + z)))
     # The curve's derivative in the rate. The series are the slopes of g(z) / z.
     r = z / (2 + z)
-    tail = r * polynomial(r * r, [2 / (2 * n + 3) for n in range(7)])
-    series = where(
-        rising,
-        polynomial(z, [(n + 1) / math.factorial(n + 2) for n in range(14)]),
-        -(slope + tail / (2 + z)) / (2 + z),
-    )
-    direct = (shifted * slope - parts.curve(z, parts.rate)) / parts.rate
-    by_rate = where(parts.near, shifted * shifted * series, direct)
-    return slope, where(rising, 1 + by_rate, slope - by_rate)
+    tail = r * _series(r * r, _ATANH_RATIO[1:], 3)
+    falling = -(slope + tail / (2 + z)) / (2 + z)
+    series = where(rising, _series(z, _EXPM1_RATIO_SLOPE, 7), falling)
+    direct = (shifted * slope - parts.curve()) / parts.rate
+    by_rate = where(parts.near, shifted * series * shifted, direct)
+    return slope, where(rising, 1, slope) + where(rising, 1, -1) * by_rate
 
 
 @activation("SoftExp", alpha=Learnable(0.0), slope_formula=_softexp_slopes)
@@ -314,15 +396,24 @@ def softexp(x: Value, alpha: Value) -> Value:
     -ln(max(1 - alpha (x + alpha), 1e-6)) / alpha.
     """
     parts = _SoftExp(x, alpha)
-    rate = maximum(parts.rate, 1e-20)
-    curve = parts.curve(rate * parts.shifted, rate) if is_symbol(x) else parts.curve_for_autograd()
+    if is_symbol(x):
+        curve = where(abs(parts.z) < 1e-18, parts.shifted, parts.curve())
+    else:
+        curve = parts.curve_for_autograd()
     return curve + where(parts.rising, alpha, 0)
 
 
-@activation("ELiSH")
+def _elish_slope(x: Value) -> Value:
+    decay = low_exp(-abs(x))
+    bell = decay / (1 + decay) ** 2
+    return where(x > 0, 1 / (1 + decay) + x * bell, decay - 2 * bell)
+
+
+@activation("ELiSH", slope_formula=_elish_slope)
 def elish(x: Value) -> Value:
     """elu(x) s(x). Exponential linear sigmoid squashing (Basirat and Roth, 2018)."""
-    return elu.formula(x, 1) * primitives.sigmoid(x)
+    lower = -abs(x) if is_symbol(x) else where(x > 0, -x, x)
+    return where(x > 0, x, low_expm1(lower) * low_exp(lower)) / (1 + low_exp(lower))
 
 
 @activation("HardELiSH")
@@ -331,13 +422,18 @@ def hardelish(x: Value) -> Value:
     return elu.formula(x, 1) * (0.5 * clip(x, -1, 1) + 0.5)
 
 
-@activation(beta=1.0)
+def _swish_slopes(x: Value, beta: Value) -> tuple[Value, Value]:
+    bell = x * sigmoid_slope(beta * x)
+    return primitives.sigmoid(beta * x) + beta * bell, bell * x
+
+
+@activation(beta=1.0, slope_formula=lambda x, beta: _swish_slopes(x, beta)[0])
 def swish(x: Value, beta: Value) -> Value:
     """x s(beta x). Swish (Ramachandran et al., 2017)."""
     return x * primitives.sigmoid(beta * x)
 
 
-@activation(beta=Learnable(1.0, key="swish_beta"))
+@activation(beta=Learnable(1.0, key="swish_beta"), slope_formula=_swish_slopes)
 def swish_trainable(x: Value, beta: Value) -> Value:
     """x s(beta x). Swish with a learned beta (Ramachandran et al., 2017)."""
     if is_symbol(x):

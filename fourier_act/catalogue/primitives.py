@@ -24,6 +24,16 @@ def expm1(x: Value) -> Value:
     return x.expm1()
 
 
+def low_exp(x: Value) -> Value:
+    """`exp` for x up to 80, which is faster on CPU. Above that the result is arbitrary."""
+    return x.low_exp() if is_symbol(x) else x.exp()
+
+
+def low_expm1(x: Value) -> Value:
+    """`expm1` for x up to 80, as `low_exp`."""
+    return x.low_expm1() if is_symbol(x) else x.expm1()
+
+
 def log(x: Value) -> Value:
     return x.log()
 
@@ -34,7 +44,10 @@ def log1p(x: Value) -> Value:
 
 
 def sqrt(x: Value) -> Value:
-    return x.sqrt()
+    """The square root. Its gradient at 0 is 0, as at any other corner."""
+    if is_symbol(x):
+        return x.sqrt()
+    return where(x <= 0, x.detach().sqrt(), where(x <= 0, 1, x).sqrt())
 
 
 def sin(x: Value) -> Value:
@@ -55,6 +68,11 @@ def tanh(x: Value) -> Value:
 
 def sigmoid(x: Value) -> Value:
     return x.sigmoid()
+
+
+def sigmoid_slope(x: Value) -> Value:
+    """s(x) s(-x), accurate in both tails."""
+    return x.sigmoid_slope() if is_symbol(x) else x.sigmoid() * (-x).sigmoid()
 
 
 def normal_cdf(x: Value) -> Value:
@@ -86,7 +104,7 @@ def minimum(x: Value, ceiling: Value) -> Value:
 
 
 def clip(x: Value, floor: Value, ceiling: Value) -> Value:
-    return where(x <= floor, floor, minimum(x, ceiling))
+    return minimum(maximum(x, floor), ceiling)
 
 
 def negative_part(x: Value) -> Value:
@@ -95,6 +113,11 @@ def negative_part(x: Value) -> Value:
     Autograd also differentiates the branch not taken, where an overflow would become NaN.
     """
     return where(x > 0, 0, x)
+
+
+def by_precision(single: Value, double: Value) -> Value:
+    """`double`, but that kernels which compute in float32 take the cheaper `single`."""
+    return double.in_float32(single) if is_symbol(double) else double
 
 
 def polynomial(x: Value, coefficients: Sequence[Value]) -> Value:

@@ -1,5 +1,6 @@
 """The C++ functors of definitions, for the CPU and CUDA kernels."""
 
+import re
 from collections.abc import Iterable
 
 from fourier_act.catalogue.definition import Functor
@@ -36,6 +37,9 @@ using GeneratedFunctors = FunctorList<{names}>;
 }}  // namespace fa
 """
 
+# An argument of these may be a number, which does not tell the compiler the value type.
+TAKES_NUMBERS = re.compile(r"\b(where|maximum|minimum|by_precision)\(")
+
 
 def _body(functor: Functor, program: Program, ending: list[str]) -> str:
     lines = [f"const V p{j} = arguments.parameter({j});" for j in range(functor.width)]
@@ -44,8 +48,7 @@ def _body(functor: Functor, program: Program, ending: list[str]) -> str:
     if functor.noisy:
         lines.append("const V noise = arguments.noise();")
     lines += [f"const auto {name} = {step};" for name, step in program.steps]
-    # A choice between two numbers does not tell the compiler the value type.
-    return "\n".join(f"    {line}" for line in lines + ending).replace("where(", "where<V>(")
+    return TAKES_NUMBERS.sub(r"\1<V>(", "\n".join(f"    {line}" for line in lines + ending))
 
 
 def _functor(functor: Functor) -> str:
@@ -54,6 +57,8 @@ def _functor(functor: Functor) -> str:
     sums = [f"  sums.add({j}, grad, {term});" for j, term in enumerate(terms)]
     if sums:
         sums = ["if (sums.wanted()) {", *sums, "}"]
+    # dx comes first, which frees registers for the sums.
+    ending = [f"const V dx = grad * ({slope});", *sums, "return dx;"]
     return FUNCTOR.format(
         name=functor.name,
         width=functor.width,
@@ -61,7 +66,7 @@ def _functor(functor: Functor) -> str:
         noisy=str(functor.noisy).lower(),
         centered=str(functor.definition.centering is not None).lower(),
         value=_body(functor, value, [f"return {value.results[0]};"]),
-        backward=_body(functor, derivatives, [*sums, f"return grad * ({slope});"]),
+        backward=_body(functor, derivatives, ending),
     )
 
 

@@ -13,7 +13,15 @@ from sympy.core.parameters import distribute
 from sympy.printing.str import StrPrinter
 
 from fourier_act.catalogue.definition import Definition, Functor
-from fourier_act.codegen.symbolic import Comparison, Symbolic, Where, expression
+from fourier_act.codegen.symbolic import (
+    ByPrecision,
+    Comparison,
+    Grouped,
+    Primitive,
+    Symbolic,
+    Where,
+    expression,
+)
 
 
 class Program(NamedTuple):
@@ -24,6 +32,11 @@ class Program(NamedTuple):
 class Derived(NamedTuple):
     value: Program  # one result
     derivatives: Program  # in x, then in each learnable parameter
+
+
+_NAMES = {Where: "where", ByPrecision: "by_precision", Grouped: ""}
+_MAXIMUM, _MINIMUM = sympy.Function("maximum"), sympy.Function("minimum")
+_CLAMPS = {"<": _MAXIMUM, "<=": _MAXIMUM, ">": _MINIMUM, ">=": _MINIMUM}
 
 
 class _Printer(StrPrinter):  # type: ignore[misc]
@@ -52,7 +65,7 @@ class _Printer(StrPrinter):  # type: ignore[misc]
         arguments = [self._print(argument) for argument in call.args]
         if isinstance(call, Comparison):
             return f"({f' {call.operator} '.join(arguments)})"
-        name = "where" if isinstance(call, Where) else type(call).__name__
+        name = _NAMES.get(type(call), type(call).__name__)
         return f"{name}({', '.join(arguments)})"
 
 
@@ -63,7 +76,61 @@ def _power(base: str, exponent: int) -> str:
     return f"{even} * {base}" if exponent % 2 else even
 
 
+def _slope(node: sympy.Expr, variable: sympy.Symbol) -> sympy.Expr:
+    """The derivative. Where a branch makes an inner slope 0, no outer slope multiplies it."""
+    if not node.has(variable):
+        return sympy.S.Zero
+    if node == variable:
+        return sympy.S.One
+    if isinstance(node, Where):
+        return Where(node.args[0], *[_slope(branch, variable) for branch in node.args[1:]])
+    inner = [_slope(argument, variable) for argument in node.args]
+    if isinstance(node, ByPrecision):
+        return ByPrecision(*inner)
+    if isinstance(node, Primitive):
+        outer = [type(node).derivative(node.args[0])]
+    elif node.is_Pow:
+        outer = [node.exp * node.base ** (node.exp - 1), sympy.S.Zero]
+    elif node.is_Mul:
+        outer = [sympy.Mul(*node.args[:j], *node.args[j + 1 :]) for j in range(len(inner))]
+    else:  # a sum, or parentheses
+        return sympy.Add(*inner)
+    return sympy.Add(*map(_chained, outer, inner))
+
+
+def _chained(outer: sympy.Expr, inner: sympy.Expr) -> sympy.Expr:
+    """outer * inner, taken into inner's branches if one is 0, as outer may be infinite there."""
+    if outer.is_Number or inner == 0 or not _may_vanish(inner):
+        return outer * inner
+    if isinstance(inner, Where):
+        return Where(inner.args[0], *[_chained(outer, branch) for branch in inner.args[1:]])
+    if inner.is_Add:
+        return sympy.Add(*[_chained(outer, term) for term in inner.args])
+    factors = list(inner.args)
+    gate = factors.pop([*map(_may_vanish, factors)].index(True))
+    return _chained(sympy.Mul(outer, *factors), gate)
+
+
+def _may_vanish(node: sympy.Expr) -> bool:
+    """Whether some choice of branches makes it the constant 0."""
+    if isinstance(node, Where):
+        return any(map(_may_vanish, node.args[1:]))
+    if node.is_Add:
+        return all(map(_may_vanish, node.args))
+    if node.is_Mul or isinstance(node, Grouped):
+        return any(map(_may_vanish, node.args))
+    return bool(node == 0)
+
+
+def _clamp_or_choice(mask: sympy.Expr, then: sympy.Expr, otherwise: sympy.Expr) -> sympy.Expr:
+    """A maximum or a minimum is one instruction, and a comparison with a choice is two."""
+    if mask.operator in _CLAMPS and mask.args == (otherwise, then):
+        return _CLAMPS[mask.operator](otherwise, then)
+    return Where(mask, then, otherwise)
+
+
 def _program(results: list[sympy.Expr]) -> Program:
+    results = [result.replace(Where, _clamp_or_choice) for result in results]
     steps, reduced = sympy.cse(results, symbols=sympy.numbered_symbols("t"))
     show = _Printer().doprint
     return Program([(str(name), show(step)) for name, step in steps], [show(r) for r in reduced])
@@ -85,7 +152,7 @@ def derive(functor: Functor) -> Derived:
         variables = [x, *columns[: len(definition.learnable)]]
         if len(slopes) > len(variables):
             raise TypeError(f"slope_formula may return at most {len(variables)} derivatives")
-        slopes += [value.diff(variable.expr) for variable in variables[len(slopes) :]]
+        slopes += [_slope(value, variable.expr) for variable in variables[len(slopes) :]]
         return Derived(_program([value]), _program(slopes))
 
 

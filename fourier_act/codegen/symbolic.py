@@ -16,9 +16,6 @@ class Primitive(sympy.Function):  # type: ignore[misc]
 
     derivative: ClassVar[Callable[[sympy.Expr], sympy.Expr]]
 
-    def fdiff(self, argindex: int = 1) -> sympy.Expr:
-        return type(self).derivative(self.args[0])
-
     def _eval_evalf(self, precision: int) -> None:
         return None
 
@@ -38,9 +35,13 @@ class Where(sympy.Function):  # type: ignore[misc]
             return known[0]
         return None if known == [then, otherwise] else cls(mask, *known)
 
-    def _eval_derivative(self, symbol: sympy.Symbol) -> sympy.Expr:
-        mask, then, otherwise = self.args
-        return Where(mask, then.diff(symbol), otherwise.diff(symbol))
+
+class Grouped(sympy.Function):  # type: ignore[misc]
+    """A product in parentheses. SymPy would reorder its factors, and their order may overflow."""
+
+
+class ByPrecision(sympy.Function):  # type: ignore[misc]
+    """Its first argument in float32, and its second in float64."""
 
 
 def _assuming(mask: sympy.Expr, branch: sympy.Expr, taken: int) -> sympy.Expr:
@@ -65,7 +66,6 @@ COMPARISONS = {
     ]
 }
 
-sigmoid_slope = _primitive("sigmoid_slope")
 tanh_slope = _primitive("tanh_slope")
 normal_pdf = _primitive("normal_pdf")
 
@@ -73,17 +73,29 @@ DERIVATIVES: dict[str, Callable[[sympy.Expr], sympy.Expr]] = {
     "abs": lambda x: Where(COMPARISONS[">"](x, 0), 1, Where(COMPARISONS["<"](x, 0), -1, 0)),
     "exp": lambda x: PRIMITIVES["exp"](x),
     "expm1": lambda x: PRIMITIVES["exp"](x),
+    "low_exp": lambda x: PRIMITIVES["low_exp"](x),
+    "low_expm1": lambda x: PRIMITIVES["low_exp"](x),
     "log": lambda x: 1 / x,
     "log1p": lambda x: 1 / (1 + x),
-    "sqrt": lambda x: 0.5 / PRIMITIVES["sqrt"](x),
+    "sqrt": lambda x: Where(COMPARISONS["<="](x, 0), 0, 0.5 / PRIMITIVES["sqrt"](x)),
     "sin": lambda x: PRIMITIVES["cos"](x),
     "cos": lambda x: -PRIMITIVES["sin"](x),
     "atan": lambda x: 1 / (1 + x * x),
     "tanh": tanh_slope,
-    "sigmoid": sigmoid_slope,
+    "sigmoid": lambda x: PRIMITIVES["sigmoid_slope"](x),
+    "sigmoid_slope": lambda x: -PRIMITIVES["sigmoid_slope"](x) * PRIMITIVES["tanh"](x / 2),
     "normal_cdf": normal_pdf,
 }
 PRIMITIVES: dict[str, Any] = {name: _primitive(name, slope) for name, slope in DERIVATIVES.items()}
+
+
+def _product(left: sympy.Expr, right: sympy.Expr) -> sympy.Expr:
+    return _grouped(left) * _grouped(right)
+
+
+def _grouped(factor: sympy.Expr) -> sympy.Expr:
+    number, rest = factor.as_coeff_Mul()
+    return number * Grouped(rest) if rest.is_Mul else factor
 
 
 def expression(value: Any) -> sympy.Expr:
@@ -115,11 +127,11 @@ class Symbolic:
         self.expr = expr
 
     __add__ = __radd__ = _binary(lambda a, b: a + b)
-    __mul__ = __rmul__ = _binary(lambda a, b: a * b)
+    __mul__ = __rmul__ = _binary(_product)
     __sub__ = _binary(lambda a, b: a - b)
     __rsub__ = _binary(lambda a, b: b - a)
-    __truediv__ = _binary(lambda a, b: a / b)
-    __rtruediv__ = _binary(lambda a, b: b / a)
+    __truediv__ = _binary(lambda a, b: _product(a, 1 / _grouped(b)))
+    __rtruediv__ = _binary(lambda a, b: _product(b, 1 / _grouped(a)))
     __lt__ = _binary(COMPARISONS["<"])
     __le__ = _binary(COMPARISONS["<="])
     __gt__ = _binary(COMPARISONS[">"])
@@ -139,7 +151,7 @@ class Symbolic:
     def __pow__(self, power: Any) -> "Symbolic":
         if not expression(power).is_Integer:
             raise TypeError("a formula takes only whole powers; use sqrt, or exp and log")
-        return Symbolic(expression(self) ** expression(power))
+        return Symbolic(_grouped(expression(self)) ** expression(power))
 
     def __eq__(self, other: Any) -> Any:
         return (self <= other) & (self >= other)
@@ -157,3 +169,6 @@ class Symbolic:
 
     def choose(self, then: Any, otherwise: Any) -> "Symbolic":
         return Symbolic(Where(_mask(self), expression(then), expression(otherwise)))
+
+    def in_float32(self, instead: Any) -> "Symbolic":
+        return Symbolic(ByPrecision(expression(instead), expression(self)))

@@ -27,6 +27,21 @@ def where(condition: tl.tensor, then: tl.tensor, otherwise: tl.tensor) -> tl.ten
 
 
 @device_function
+def maximum(x: tl.tensor, floor: tl.tensor) -> tl.tensor:
+    return tl.where(x <= floor, floor, x)
+
+
+@device_function
+def minimum(x: tl.tensor, ceiling: tl.tensor) -> tl.tensor:
+    return tl.where(x >= ceiling, ceiling, x)
+
+
+@device_function
+def by_precision(single: tl.tensor, double: tl.tensor) -> tl.tensor:
+    return double if double.dtype.is_fp64() else single
+
+
+@device_function
 def square(x: tl.tensor) -> tl.tensor:
     return x * x
 
@@ -60,6 +75,9 @@ def expm1(x: tl.tensor) -> tl.tensor:
     else:
         small = x * polynomial(x, (1.0, 0.5, 0.166662768, 0.0416661799, 0.00839555264, 0.00139666))
     return tl.where(tl.abs(x) < 0.5, small, growth - 1.0)
+
+
+low_exp, low_expm1 = exp, expm1
 
 
 @device_function

@@ -57,6 +57,14 @@ def test_float64_reaches_subnormal_results_and_limits(kernels):
     torch.testing.assert_close(fa.functional.softplus(x), expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("name", ["sigmoid", "tanh", "arctan"])
+def test_float32_reaches_the_limits_and_keeps_the_sign_of_zero(kernels, name):
+    x = torch.tensor([-math.inf, math.inf, -0.0, 0.0]).repeat(20)
+    found, expected = getattr(fa.functional, name)(x), getattr(torch, name)(x)
+    assert torch.equal(found, expected)
+    assert torch.equal(found.signbit(), expected.signbit())
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("channels", [1, 64])
 def test_16_bit_results_round_to_nearest_even(kernels, dtype, channels):

@@ -1,0 +1,69 @@
+"""Derivatives that are made from a formula, and the order of its products."""
+
+import pytest
+import torch
+from support.cases import DEFAULTS
+from support.exact import run, run_plain
+
+import fourier_act as fa
+from fourier_act.catalogue import definitions
+from fourier_act.codegen.derive import derive
+
+p = fa.primitives
+POINTS = [-2.0, -0.5, 0.0, 4.0, 9.0]
+
+
+@fa.activation(a=fa.Learnable(4.0), b=fa.Learnable(-1.0))
+def roots(x, a, b):
+    """Each term has an infinite outer slope over a branch that is constant."""
+    return (
+        p.sqrt(p.maximum(x, 0))
+        + p.sqrt(a * p.maximum(x, 0))
+        + p.sqrt(p.maximum(x, 0) + 3 * p.clip(x, 0, 100))
+        + x * p.sqrt(p.maximum(b, 0))
+        + p.exp(-1 / p.maximum(x, 0))
+    )
+
+
+def assert_right_for_roots(found, x):
+    root = x.clamp(min=0).sqrt()
+    bump = torch.where(x > 0, (-1 / x).exp(), 0)
+    slope = torch.where(x > 0, 2.5 / root + bump / x**2, 0)
+    expected = {"value": 5 * root + bump, "x": slope, "a": root / 4, "b": torch.zeros_like(x)}
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.slow
+def test_a_branch_not_taken_gives_0_under_an_infinite_slope(backend):
+    x = torch.tensor(POINTS, device=backend.device)
+    assert_right_for_roots(run(roots.module(len(x), device=x.device), x, torch.ones_like(x)), x)
+
+
+def test_so_it_does_in_the_plain_formula():
+    x = torch.tensor(POINTS)
+    assert_right_for_roots(run_plain(roots.module(len(x)), x, torch.ones_like(x)), x)
+
+
+def test_and_in_forward_mode():
+    root = fa.activation()(lambda x: p.sqrt(p.maximum(x, 0)))
+    x = torch.tensor([-2.0, 0.0, 4.0])
+    assert torch.func.jvp(root, (x,), (torch.ones_like(x),))[1].tolist() == [0, 0, 0.25]
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [lambda x, a, b: x * (a * b), lambda x, a, b: x * a * b, lambda x, a, b: b * (x / (1 / a))],
+)
+def test_products_are_taken_in_the_order_written(formula):
+    program = derive(fa.activation(a=1.0, b=1.0)(formula).definition.functor).value
+    (result,) = program.results
+    for x, a, b in [(1e300, 1e-300, 1e300), (1e-300, 1e300, 1e300), (1e300, 1e300, 1e-300)]:
+        assert eval(result, {"x": x, "c0": a, "c1": b}) == pytest.approx(formula(x, a, b))
+
+
+def test_no_built_in_formula_calls_math_when_it_runs(monkeypatch):
+    """Strict export cannot trace `math.factorial` on Python 3.15."""
+    monkeypatch.setattr(definitions, "math", None)
+    with fa.use_backend("reference"):
+        for case in DEFAULTS:
+            assert case.build().train()(torch.ones(3)).isfinite().all()
