@@ -5,8 +5,11 @@ from functools import cache
 import pytest
 import torch
 from support import inputs
-from support.cases import CASES, DTYPES, variant
-from support.exact import assert_within, check, expect, run
+from support.cases import CASES, DTYPES, pick, variant
+from support.exact import assert_within, check, expect, run, tamed
+
+# Each has a pole or overflows in the range. A gradient that sums those elements has no bound.
+UNBOUNDED = pick("mpelu:alpha=-1.5,beta=-0.2", "softexp:alpha=0.3", "raf:version=N")
 
 
 @cache
@@ -17,6 +20,8 @@ def problem(case, dtype, device, per_channel):
         x = torch.cat([x.view(8, -1)[:, ::2], x.view(-1, 16).T[:2], x.view(16, -1)[::4]])
     x = x.to(device)
     module = case.build(device, dtype, channels=len(x) if per_channel else None)
+    if case in UNBOUNDED and not per_channel:
+        x = tamed(case, module, x)
     grad = inputs.upstream(x.shape, dtype, device)
     return module, x, grad, expect(case, module, x, grad)
 

@@ -1,4 +1,4 @@
-"""Huge inputs, overflow, NaN and infinite gradients. test_accuracy.py also reaches 65504."""
+"""Huge inputs, overflow, NaN and infinite gradients. test_accuracy.py covers x up to 65504."""
 
 import math
 from functools import cache
@@ -7,8 +7,16 @@ import numpy as np
 import pytest
 import torch
 from support import inputs
-from support.cases import DEFAULTS, DTYPES, KINDS, pick, ratio, variant
-from support.exact import EARLY_OVERFLOW, array, assert_within, expect, run
+from support.cases import CASES, DEFAULTS, DTYPES, KINDS, pick, ratio, variant
+from support.exact import (
+    EARLY_OVERFLOW,
+    array,
+    assert_within,
+    expect,
+    promised_elements,
+    run,
+    run_plain,
+)
 
 import fourier_act as fa
 
@@ -35,6 +43,61 @@ HIGH_DEGREES = [
     variant("raf", degrees=(16, 16)),
     variant("raf", degrees=(16, 16), version="B", approx_func="identity"),
 ]
+
+# A product of one of these arguments with x overflows, although the result does not.
+STEEP = [
+    variant("nl_relu", beta=1e3),
+    variant("hexpo", b=1e-3, d=1e-3),
+    variant("celu", alpha=1e-3),
+    variant("pelu", alpha=0.11, beta=0.14),
+    variant("pelu", alpha=1e3, beta=0.14),
+    variant("mpelu", alpha=1e3, beta=1e3),
+    variant("eelu", alpha=1e3, beta=1e3),
+    variant("preu", alpha=1e3, beta=1e3),
+    variant("softexp", alpha=-1e3),
+    variant("softexp", alpha=1e3),
+    variant("swish", beta=1e3),
+    variant("swish_trainable", beta=-1e3),
+]
+FAR_CASES = [case for case in CASES + STEEP if case.name != "raf"]
+FAR_DTYPES = [torch.bfloat16, torch.float32, torch.float64]
+
+
+@cache
+def far_problem(case, dtype, device):
+    x = inputs.far_range(dtype)
+    if case.has_rows:  # The sum of one of the last two rows is far beyond float32.
+        x = torch.stack([x, x.abs(), x[255:256].repeat(512), x[-4:].repeat(128)])
+    x = x.to(device)
+    module = case.build(device, dtype, channels=len(x))
+    grad = inputs.upstream(x.shape, dtype, device)
+    if "omega" in case.learnable:  # whose gradient is one sum, which should fit
+        grad = grad / 4096
+    return module, x, grad, expect(case, module, x, grad)
+
+
+def assert_right_far_out(case, found, bounds, x):
+    """Every result that fits is finite. Where two ulps of x are whole turns, that is all."""
+    for name, bound in bounds.items():
+        promised = promised_elements(name, bound, found[name].dtype)
+        assert np.isfinite(array(found[name])[promised]).all(), name
+    if case.name != "fourier":
+        assert_within(found, bounds, x)
+
+
+@pytest.mark.parametrize("dtype", FAR_DTYPES, ids=str)
+@pytest.mark.parametrize("case", FAR_CASES, ids=str)
+def test_values_and_gradients_far_out(kernels, case, dtype):
+    module, x, grad, bounds = far_problem(case, dtype, kernels.device)
+    assert_right_far_out(case, run(module, x, grad), bounds, x)
+
+
+@pytest.mark.parametrize("case", FAR_CASES, ids=str)
+def test_the_plain_formula_far_out_in_float32(request, case):
+    if case.name == "abs_relu":
+        request.applymarker(pytest.mark.xfail(reason="Tensor.mean's sum overflows", strict=True))
+    module, x, grad, bounds = far_problem(case, torch.float32, torch.device("cpu"))
+    assert_right_far_out(case, run_plain(module, x, grad), bounds, x)
 
 
 @cache

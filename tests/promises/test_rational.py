@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.cases import variant
-from support.exact import assert_within, expect, run
+from support.exact import assert_within, expect, run, run_plain, tamed
 
 import fourier_act as fa
 
@@ -30,17 +30,6 @@ FAR = [3e8, -1e19, 1e37]
 each_version = pytest.mark.parametrize("version", "ABCN")
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 each_shape = pytest.mark.parametrize("shape", SHAPES, ids=lambda s: f"{s[0]}{s[1]}-{s[2]}")
-
-
-def by_plain_formula(module, x, grad):
-    """As `run`, through the formula that export and the compilers see, in x's own dtype."""
-
-    def call(x, parameters):
-        return torch.func.functional_call(module, parameters, x)
-
-    value, pull_back = torch.func.vjp(call, x, dict(module.named_parameters()))
-    dx, gradients = pull_back(grad)
-    return {"value": value, "x": dx, **gradients}
 
 
 def exact(x, numerator, d, version):
@@ -110,7 +99,7 @@ def test_a_representable_result_is_right_at_any_x(backend, shape, dtype):
 def test_the_plain_formula_is_right_at_any_x(shape, dtype):
     module = with_leading_zeros(shape, "cpu", dtype)
     for size in FAR:
-        check_far(by_plain_formula, module, size, dtype, plain=True)
+        check_far(run_plain, module, size, dtype, plain=True)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +129,7 @@ def test_input_scaling_takes_rows_of_any_size(kernels, dtype):
 
 @each_dtype
 def test_the_plain_formula_scales_rows_of_any_size(dtype):
-    check_scaled(by_plain_formula, "cpu", dtype)
+    check_scaled(run_plain, "cpu", dtype)
 
 
 def random_case(version, degrees, seed):
@@ -165,6 +154,7 @@ def inputs_of_all_sizes(count, seed):
 
 def check_bounds(results, case, x):
     module, grad = case.build(x.device), torch.ones_like(x)
+    x = tamed(case, module, x)
     assert_within(results(module, x, grad), expect(case, module, x, grad), x)
 
 
@@ -186,10 +176,10 @@ def test_the_bounds_hold_for_random_coefficients(kernels, version):
 
 @each_version
 def test_the_plain_formula_holds_the_bounds_for_random_coefficients(version):
-    check_random_coefficients(by_plain_formula, version, "cpu", 20)
+    check_random_coefficients(run_plain, version, "cpu", 20)
 
 
-@pytest.mark.parametrize("results", [run, by_plain_formula])
+@pytest.mark.parametrize("results", [run, run_plain])
 def test_version_n_holds_the_bounds_where_its_start_peaks(kernels, results):
     x = torch.linspace(100, 200, 4000, device=kernels.device)
     check_bounds(results, variant("raf", version="N"), x)

@@ -5,7 +5,7 @@ import torch
 from support import inputs
 from support.backends import kernel_calls
 from support.cases import CASES, DEFAULTS, KINDS, pick
-from support.exact import EARLY_OVERFLOW, NOISE_SEED, assert_within, check, expect, run
+from support.exact import EARLY_OVERFLOW, NOISE_SEED, assert_within, check, expect, run, tamed
 from torch import nn
 
 import fourier_act as fa
@@ -83,6 +83,7 @@ def test_torch_func_keeps_the_float32_bounds(case):
     x = inputs.wide_range(torch.float32, inputs.LARGEST / max(1, case.arguments.get("omega", 1)))
     x = x.view(8, -1) if case.has_rows else x
     module, grad = case.build(channels=len(x)), inputs.upstream(x.shape)
+    x = tamed(case, module, x) if case.name == "raf" else x
 
     def call(x, parameters):
         return torch.func.functional_call(module, parameters, x)

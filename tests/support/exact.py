@@ -19,6 +19,7 @@ FLOAT64_FACTOR = 1e-6
 HIGH_DEGREE_FACTOR = 50
 # A growing exponential can overflow before a small factor brings it back.
 EARLY_OVERFLOW = 1e34
+ORACLE_LIMIT = 1e260
 VECTORS = ("coefficients", "numerator", "denominator")
 NOISE_SEED = 7
 
@@ -41,10 +42,39 @@ def run(module, x, grad):
     return {"value": value.detach(), **dict(zip(leaves, gradients, strict=True))}
 
 
+def run_plain(module, x, grad):
+    """As `run`, by the plain formula in the input's own precision."""
+
+    def call(x, parameters):
+        return torch.func.functional_call(module, parameters, x)
+
+    torch.manual_seed(NOISE_SEED)
+    value, pull_back = torch.func.vjp(call, x, dict(module.named_parameters()))
+    dx, gradients = pull_back(grad)
+    return {"value": value, "x": dx, **gradients}
+
+
 def check(case, module, x, grad, **options):
     found = run(module, x, grad)
     assert_within(found, expect(case, module, x, grad, **options), x)
     return found
+
+
+def tamed(case, module, x):
+    """x with 0 in place of each element near a pole or an overflow, which leaves a sum no bound."""
+    exact, error = expect(case, module, x, torch.ones_like(x))["value"]
+    return torch.where(x.new_tensor(abs(exact) + error < 1e30, dtype=torch.bool), x, 0)
+
+
+def promised_elements(name, bound, dtype):
+    """Where a result has a bound and fits its dtype. An oracle cannot pass by saying nothing."""
+    exact, error = bound
+    unknown = (np.isnan(exact) | np.isnan(error)) & (error != np.inf)
+    assert not unknown.any(), f"{name}: the oracle is NaN for {unknown.sum()} of {exact.size}"
+    with np.errstate(all="ignore"):
+        promised = np.abs(exact) + error <= torch.finfo(dtype).max
+    assert promised.any() or not exact.size, f"{name}: nothing is promised, so nothing is checked"
+    return promised
 
 
 def assert_within(found, bounds, x=None, may_overflow_above=np.inf):
@@ -52,8 +82,8 @@ def assert_within(found, bounds, x=None, may_overflow_above=np.inf):
     for name, (exact, error) in bounds.items():
         assert found[name].shape == exact.shape, name
         got = array(found[name])
+        promised = promised_elements(name, bounds[name], found[name].dtype)
         with np.errstate(all="ignore"):
-            promised = np.abs(exact) + error <= torch.finfo(found[name].dtype).max
             wrong = promised & ~(np.abs(got - exact) <= error)
             wrong &= ~((abs(exact) > may_overflow_above) & (got == exact * np.inf))
             excess = np.nan_to_num(np.abs(got - exact) / error, nan=np.inf)
@@ -80,8 +110,11 @@ def expect(case, module, x, grad, repeats=1, at_kinks=False):
     errors = formula.errors(rows.seen, exact)
     shares = (0,) if at_kinks else (-1, -0.5, 0.5, 1)
     nearby = [formula(rows.seen + share * rows.doubt) for share in shares]
+    # Past float64's own range the oracle's slopes are inf - inf, and nothing is promised.
+    beyond = np.any([abs(near["value"]) > ORACLE_LIMIT for near in (exact, *nearby)], 0)
     for key in exact:
-        errors[key] = errors[key] + np.max([abs(near[key] - exact[key]) for near in nearby], 0)
+        moved = np.max([abs(near[key] - exact[key]) for near in nearby], 0)
+        errors[key] = np.where(beyond, np.inf, errors[key] + moved)
 
     g = array(grad)
     bounds = {
@@ -108,7 +141,7 @@ def _spacing(values, dtype):
 
 
 def _rounded(bound, dtype):
-    ulp = _spacing(bound.exact, dtype) if dtype.itemsize == 2 else 0
+    ulp = _spacing(np.nan_to_num(bound.exact), dtype) if dtype.itemsize == 2 else 0
     return Bound(np.asarray(bound.exact), np.asarray(bound.error + ulp))
 
 
@@ -216,7 +249,9 @@ def _rows(case, tensor):
             x - alpha * x.mean(-1, keepdims=True), doubt, 1.0, ((-alpha, 1 / x.shape[-1]),)
         )
     low, high = x.min(-1, keepdims=True), x.max(-1, keepdims=True)
-    position, stretch = (x - low) / (high - low), 6 / (high - low)
+    flat = high - low < 2.0**-63  # Such a row maps to 0, and gets no gradient.
+    position = np.where(flat, 0.5, (x - low) / (high - low))
+    stretch = np.where(flat, 0, 6 / (high - low))
     statistics, moved = [], doubt
     for extreme, weight in ((low, 1 - position), (high, position)):
         share = (x == extreme) / (x == extreme).sum(-1, keepdims=True)

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 LARGEST = 65504
+FARTHEST = 1e37
 
 
 def wide_range(dtype, reach=LARGEST):
@@ -19,6 +20,13 @@ def wide_range(dtype, reach=LARGEST):
     x = torch.tensor(np.concatenate([spread(4, 512), spread(24, 512), spread(128, 512)]))
     x = torch.cat([x, torch.tensor(sizes), -torch.tensor(sizes)]).to(dtype)
     return torch.where(x.double().abs() > reach, x.nextafter(torch.zeros_like(x)), x)
+
+
+def far_range(dtype):
+    """512 points of both signs, from 100 out to FARTHEST."""
+    sizes = torch.tensor(np.geomspace(100, FARTHEST, 256)).to(dtype)
+    sizes = torch.where(sizes.double() > FARTHEST, sizes.nextafter(sizes.new_zeros(())), sizes)
+    return torch.cat([sizes, -sizes])
 
 
 def normal(shape, dtype=torch.float32, device="cpu", seed=2):
