@@ -27,6 +27,8 @@ struct Call {
   bool dropout;
   uint32_t drop_threshold;  // an element is kept when its 16 bits are at least this
   double keep_scale;
+  int64_t first;  // the index from which random bits are drawn, a multiple of 8
+  bool packed;    // dx and dup lie side by side, as x and up do
 
   DType dtype;
   int64_t outer, channels, inner;

@@ -72,7 +72,7 @@ class CallReader {
   }
 
   static bool read_op(PyObject* op, Call& call) {
-    enum { kName, kSizes, kConstants, kAxis, kRows, kCentering, kDropout, kFields };
+    enum { kName, kSizes, kConstants, kAxis, kRows, kCentering, kDropout, kPacked, kFirst, kFields };
     if (!has_length(op, kFields, kFields)) return false;
     PyObject *sizes = PyTuple_GetItem(op, kSizes), *constants = PyTuple_GetItem(op, kConstants);
     if (!has_length(sizes, 0, 3) || !has_length(constants, 0, kMaxConstants)) return false;
@@ -84,6 +84,7 @@ class CallReader {
     call.dropout = dropout > 0;
     call.drop_threshold = uint32_t(dropout * 65536 + 0.5);
     call.keep_scale = dropout < 1 ? 1 / (1 - dropout) : 0;
+    call.packed = integer(op, kPacked), call.first = integer(op, kFirst);
     call.functor = PyUnicode_AsUTF8AndSize(PyTuple_GetItem(op, kName), nullptr);
     return !PyErr_Occurred();
   }

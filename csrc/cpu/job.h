@@ -61,7 +61,7 @@ struct Job {
 
   Job(const Call& call, const Machine& machine, Loops loops, bool noisy)
       : call(call), machine(machine), loops(loops), noisy(noisy), whole{} {
-    const int64_t row = call.channels * call.inner;
+    const int64_t row = call.packed ? call.x_stride : call.channels * call.inner;
     const auto set = [&](OperandName name, const void* data, int64_t stride) {
       whole.operands[name] = native(data, stride);
       whole.operands[name].format = format_of(call.dtype, machine);

@@ -60,6 +60,7 @@ FA_INLINE void draw_batch(uint64_t seed, Stream stream, uint64_t counter, uint16
 void fill_noise(const Call& call, Stream stream, int64_t first, int64_t count, Vector* values) {
   alignas(64) uint16_t draws[kMaxDraws + 2 * kDrawsPerBatch];
   const uint64_t seed = *call.seed;
+  first += call.first;
   const int skipped = first % 8;
   for (int done = 0; done < skipped + count; done += kDrawsPerBatch) {
     draw_batch(seed, stream, (first + done) / 8, draws + done, static_cast<Words*>(nullptr));

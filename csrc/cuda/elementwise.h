@@ -113,8 +113,8 @@ __global__ void __launch_bounds__(kThreads, (kLeastBlocks<Functor, T, PerLane, B
   const Bits* x_at = static_cast<const Bits*>(plan.x) + walk.offset(plan.x_stride);
   const Bits* up_at = static_cast<const Bits*>(plan.up) + walk.offset(plan.up_stride);
   const Bits* grad_at = static_cast<const Bits*>(plan.grad) + walk.offset(plan.grad_stride);
-  const int64_t row_size = plan.channels * plan.inner;
-  Lanes lanes = {walk.offset(row_size) - tiling.output_step, walk.gap(row_size), 0};
+  Lanes lanes = {walk.offset(tiling.output_stride) - tiling.output_step,
+                 walk.gap(tiling.output_stride), 0};
 
   // Each turn starts the next vector's loads and then computes the last one's, so memory is never
   // idle. The first turn only loads, and the last only computes.

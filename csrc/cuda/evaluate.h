@@ -98,7 +98,7 @@ class Evaluator {
 
   FA_INLINE void draw_noise(const Lanes& lanes) {
     if constexpr (Functor::noisy) {
-      const Draws draws = draw<N>(seed_, kNoiseStream, lanes.index, lanes.gap);
+      const Draws draws = draw<N>(seed_, kNoiseStream, plan_.first + lanes.index, lanes.gap);
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         noise_.lanes[i] = Scalar(draws[i]) * Scalar(0x1p-16) + Scalar(0x1p-17);
@@ -108,7 +108,7 @@ class Evaluator {
 
   // A bit for each lane that dropout keeps.
   FA_INLINE uint32_t draw_kept(const Lanes& lanes) const {
-    const Draws draws = draw<N>(seed_, kDropoutStream, lanes.index, lanes.gap);
+    const Draws draws = draw<N>(seed_, kDropoutStream, plan_.first + lanes.index, lanes.gap);
     uint32_t kept = 0;
 #pragma unroll
     for (int i = 0; i < N; ++i) kept |= uint32_t(draws[i] >= plan_.drop_threshold) << i;

@@ -18,7 +18,7 @@ struct Tiling {
   uint32_t segment_blocks, column_chunks;
   int column_span, row_span;  // what a block covers in all its steps
   int column_step, row_step;  // one of them is 0
-  int64_t x_step, up_step, grad_step, output_step;
+  int64_t x_step, up_step, grad_step, output_step, output_stride;
   bool lanes_down;  // a thread's lanes are one column of adjacent rows instead
 };
 

@@ -97,7 +97,8 @@ Grid tile_elementwise(Plan& plan, const Kernel& kernel) {
   tiling.row_span = walks_down ? height * int(steps) : height;
   const auto step = [&](int64_t stride) { return tiling.row_step * stride + tiling.column_step; };
   tiling.x_step = step(plan.x_stride), tiling.up_step = step(plan.up_stride);
-  tiling.grad_step = step(plan.grad_stride), tiling.output_step = step(row_size);
+  tiling.output_stride = plan.packed ? plan.x_stride : row_size;
+  tiling.grad_step = step(plan.grad_stride), tiling.output_step = step(tiling.output_stride);
 
   const int64_t column_chunks = ceil_div(tiling.segment_length, tiling.column_span);
   const int64_t chunks = column_chunks * ceil_div(plan.outer, tiling.row_span);

@@ -10,6 +10,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from fourier_act.backends import known
 from fourier_act.backends.interface import Backend, BackendUnavailable
 from fourier_act.contract.op import Op
 
@@ -85,13 +86,9 @@ def _resolve(name: str, device: torch.device, functor: str, dtype: torch.dtype) 
     return load("reference", device, functor, dtype)
 
 
-# What clears each cache that holds a chosen backend. Higher layers add theirs.
-FORGETTERS: list[Callable[[], None]] = [_resolve.cache_clear]
-
-
 def forget_choices() -> None:
-    for forget in FORGETTERS:
-        forget()
+    _resolve.cache_clear()
+    known.CALLS.clear()
 
 
 def choose(name: str, op: Op, x: Tensor) -> Backend:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fourier_act.backends import packed
 from fourier_act.backends.interface import Backend
 from fourier_act.backends.layout import Layout, plan
 from fourier_act.contract.formulas.plain import column_sums
-from fourier_act.contract.op import MAXOUT, Gradients, Op, Wanted
+from fourier_act.contract.op import MAXOUT, Gradients, Op, Wanted, halves
 from fourier_act.contract.results import empty_gradients, empty_like, empty_output, laid_out
 
 
@@ -26,6 +27,9 @@ class Fused:
     def forward(
         self, op: Op, x: Tensor, table: Tensor | None, up: Tensor | None, seed: Tensor | None
     ) -> Tensor:
+        if op.packed:
+            gate, up = halves(op.packed, x)
+            return self.forward(op._replace(packed=0), gate, table, up, seed).contiguous()
         output = empty_output(op, x)
         if not x.numel():
             return output
@@ -47,6 +51,8 @@ class Fused:
         grad: Tensor,
         wanted: Wanted,
     ) -> Gradients:
+        if op.packed:
+            return self._packed_backward(op, x, table, seed, grad, wanted)
         table, axis = None if table is None else table.contiguous(), _channel_axis(op, table)
         if wanted.dx_sums or wanted.dup_sums:
             innermost = x.stride(-1) == 1 or x.is_contiguous()
@@ -65,9 +71,40 @@ class Fused:
         self.backward_kernel(op, layout, x, table, up, seed, grad_rows, *found)
         return found
 
+    def _packed_backward(
+        self,
+        op: Op,
+        x: Tensor,
+        table: Tensor | None,
+        seed: Tensor | None,
+        grad: Tensor,
+        wanted: Wanted,
+    ) -> Gradients:
+        """The kernel writes both halves of dx where they belong."""
+        axis = _channel_axis(op, table)
+        if seed is not None or op.rows or axis not in (None, -1, x.dim() - 1) or not x.numel():
+            return packed.joined_backward(self, op, x, table, seed, grad, wanted)
+        x, table = x.contiguous(), None if table is None else table.contiguous()
+        dx, dtable, _, _, sums, _ = empty_gradients(op, x, table, wanted._replace(value=False))
+        (gate, up), (dgate, dup), both_sums = (
+            (None, None) if each is None else halves(op.packed, each) for each in (x, dx, sums)
+        )
+        width = grad.shape[-1]
+        channels = width if axis is not None or wanted.dx_sums else 1
+        layout = grad.numel() // width, channels, width // channels, 2 * width, 2 * width, width
+        results = dgate, dtable, dup, None, *both_sums
+        self.backward_kernel(op, layout, gate, table, up, None, grad.contiguous(), *results)
+        value = self.forward(op, x, table, None, None) if wanted.value else None
+        return Gradients(dx, dtable, None, value, sums)
+
     def planned_for(self, op: Op, x: Tensor, table: Tensor | None, up: Tensor | None) -> Backend:
         """This backend, made quicker for operands of just these shapes and strides."""
-        if not x.numel() or op.functor == MAXOUT or not (table is None or table.is_contiguous()):
+        if (
+            not x.numel()
+            or op.packed
+            or op.functor == MAXOUT
+            or not (table is None or table.is_contiguous())
+        ):
             return self
         planned = plan(op, (x, up, None), _channel_axis(op, table), self.strided_rows)
         if planned is None or planned[1][0] is not x or planned[1][1] is not up:

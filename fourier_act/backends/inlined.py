@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
+from fourier_act.backends import packed
 from fourier_act.catalogue.definition import FUNCTORS
 from fourier_act.contract.formulas import derived, needs_seed
 from fourier_act.contract.formulas.plain import column_sums, columns_of
-from fourier_act.contract.op import COMPUTE_DTYPE, Gradients, Op, Wanted
+from fourier_act.contract.op import COMPUTE_DTYPE, Gradients, Op, Wanted, halves
 
 
 def takes(op: Op) -> bool:
@@ -19,6 +20,8 @@ class Inlined:
     def forward(
         self, op: Op, x: Tensor, table: Tensor | None, up: Tensor | None, seed: Tensor | None
     ) -> Tensor:
+        if op.packed:
+            x, up = halves(op.packed, x)
         wide = x.to(COMPUTE_DTYPE[x.dtype])
         value = derived.value(op, wide, columns_of(op, wide, table))
         return (value if up is None else value * up).to(x.dtype, copy=True)
@@ -33,6 +36,8 @@ class Inlined:
         grad: Tensor,
         wanted: Wanted,
     ) -> Gradients:
+        if op.packed:
+            return packed.joined_backward(self, op, x, table, seed, grad, wanted)
         if derived.is_arithmetic(op):
             # With x made to depend on the gradient, Inductor keeps x and nothing computed from it.
             # It would otherwise keep a mask of bytes, which on a CPU costs 30 times the formula.

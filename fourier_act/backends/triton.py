@@ -25,11 +25,11 @@ if tuple(map(int, triton.__version__.split(".")[:2])) < OLDEST_TRITON:
     raise BackendUnavailable(f"it needs Triton 3.6 or later, and found {triton.__version__}")
 
 from fourier_act_triton import fourier, launches, rational, runtime  # noqa: E402
-from fourier_act_triton.call import Call, Functor  # noqa: E402
+from fourier_act_triton.call import Call, DeviceFunctor  # noqa: E402
 
 
 @cache
-def _generated(name: str) -> Functor:
+def _generated(name: str) -> DeviceFunctor:
     """Triton reads a function's source from its file, so the generated text goes into one."""
     from fourier_act.codegen.cache import cached_file
     from fourier_act.codegen.triton import functor_module
@@ -45,7 +45,7 @@ def _generated(name: str) -> Functor:
     # An import would keep bytecode beside it, and trust that even if it were damaged.
     module = ModuleType(f"fourier_act_generated_{name}")
     exec(compile(source, path, "exec"), vars(module))
-    return Functor(module.value, module.backward, functor.width, noisy=functor.noisy)
+    return DeviceFunctor(module.value, module.backward, functor.width, noisy=functor.noisy)
 
 
 @lru_cache(maxsize=1024)
@@ -59,7 +59,8 @@ def _call(op: Op) -> Call:
     else:
         functor = _generated(op.functor)
     threshold = philox.drop_threshold(op.dropout) if op.dropout else None
-    return Call(functor, constants, op.rows, op.centering, threshold, philox.keep_scale(op.dropout))
+    scale, packed = philox.keep_scale(op.dropout), bool(op.packed)
+    return Call(functor, constants, op.rows, op.centering, threshold, scale, packed, op.first)
 
 
 def forward(

@@ -5,7 +5,17 @@ from torch import Tensor
 
 from fourier_act.contract.arguments import checked_dropout
 from fourier_act.contract.formulas import needs_seed, signature
-from fourier_act.contract.op import COMPUTE_DTYPE, MAXOUT, ROWS_CENTERED, ROWS_SCALED, Op, Wanted
+from fourier_act.contract.op import (
+    COMPUTE_DTYPE,
+    GATE_FIRST,
+    GATE_LAST,
+    MAXOUT,
+    ROWS_CENTERED,
+    ROWS_SCALED,
+    Op,
+    Wanted,
+)
+from fourier_act.contract.results import output_shape
 
 
 def check_floating(name: str, tensor: object) -> None:
@@ -24,11 +34,22 @@ def _check_like(name: str, tensor: Tensor, shape: tuple[int, ...], x: Tensor) ->
         )
 
 
+def _gate_shape(op: Op, x: Tensor, up: Tensor | None) -> tuple[int, ...]:
+    if op.packed not in (GATE_FIRST, GATE_LAST) or op.functor == MAXOUT or up is not None:
+        raise ValueError(f"packed must be 0, or 1 or 2 for a gate with no up, got {op.packed}")
+    if x.dim() == 0 or x.shape[-1] % 2:
+        raise ValueError(
+            f"x must hold the gate and up side by side on its last axis, got shape {tuple(x.shape)}"
+        )
+    return output_shape(op, x)
+
+
 def check_operands(op: Op, x: Tensor, table: Tensor | None, up: Tensor | None) -> None:
     """What a caller of a module or function can get wrong."""
     check_floating("x", x)
     if up is not None:
         _check_like("up", up, x.shape, x)
+    shape = _gate_shape(op, x, up) if op.packed else x.shape
     if op.rows and x.dim() == 0:
         raise ValueError("x must have a last axis to take row statistics over, got a 0-d tensor")
     if table is None:
@@ -41,10 +62,9 @@ def check_operands(op: Op, x: Tensor, table: Tensor | None, up: Tensor | None) -
     if table.dim() == 2:
         if not -x.dim() <= op.axis < x.dim():
             raise ValueError(f"axis {op.axis} is out of range for x of shape {tuple(x.shape)}")
-        if x.shape[op.axis] != table.shape[0]:
+        if shape[op.axis] != table.shape[0]:
             raise ValueError(
-                f"x must have {table.shape[0]} channels on axis {op.axis}, "
-                f"got shape {tuple(x.shape)}"
+                f"x must have {table.shape[0]} channels on axis {op.axis}, got shape {tuple(shape)}"
             )
 
 
@@ -54,6 +74,8 @@ def check_call(
     """All that kernels assume, for a direct call of a registered op."""
     check_operands(op, x, table, up)
     checked_dropout(op.dropout)
+    if op.first < 0 or op.first % 8:
+        raise ValueError(f"first must be a multiple of 8, and not negative, got {op.first}")
     expected = signature(op)
     if len(op.constants) != expected.constants:
         raise ValueError(f"{op.functor} takes {expected.constants} constants, got {op.constants}")
@@ -81,7 +103,7 @@ def check_backward(
     op: Op, x: Tensor, table: Tensor | None, up: Tensor | None, grad: Tensor, wanted: Wanted
 ) -> None:
     selects = op.functor == MAXOUT
-    _check_like("grad", grad, x.shape[:-2] + x.shape[-1:] if selects else x.shape, x)
+    _check_like("grad", grad, output_shape(op, x), x)
     possible = Wanted(
         dx=True,
         dtable=table is not None,

@@ -19,6 +19,9 @@ MAXOUT = "maxout"
 ROWS_UNCHANGED, ROWS_CENTERED, ROWS_SCALED = range(3)
 SCALED_BOUND = 3.0
 
+# Values of Op.packed: x's last axis holds the gate and `up` side by side, in this order.
+GATE_FIRST, GATE_LAST = 1, 2
+
 
 class Op(NamedTuple):
     """All of a call that is not a tensor. The native bindings read the fields by position."""
@@ -30,9 +33,22 @@ class Op(NamedTuple):
     rows: int = ROWS_UNCHANGED
     centering: float = 0.0
     dropout: float = 0.0
+    packed: int = 0
+    first: int = 0  # the logical index of the first element, for random bits; a multiple of 8
 
 
 IDENTITY = Op("identity")
+
+
+def advanced(op: Op, elements: int) -> Op:
+    """For a tile of rows, after this many elements of the whole."""
+    return op._replace(axis=-1, first=op.first + elements)
+
+
+def halves(packed: int, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The gate and `up`."""
+    pieces = x.chunk(2, -1)
+    return (pieces[0], pieces[1]) if packed == GATE_FIRST else (pieces[1], pieces[0])
 
 
 class Wanted(NamedTuple):

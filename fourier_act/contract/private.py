@@ -168,6 +168,15 @@ _has(_module, "_apply", "_save_to_state_dict", "_load_from_state_dict")  # which
 # Devices and ranks
 
 
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    output: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return output
+
+
+# oneDNN's F.linear, or None. The public way in, a 1x1 convolution, leaves oneDNN on one thread.
+onednn_linear: Any = _onednn_linear if hasattr(torch.ops.mkldnn, "_linear_pointwise") else None
+
+
 def native_library() -> str:
     """The path of PyTorch's extension module. Without it the CPU backend is unavailable."""
     return str(torch._C.__file__)

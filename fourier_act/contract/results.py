@@ -46,18 +46,29 @@ def empty_like(x: Tensor) -> Tensor:
     return torch.empty_strided(x.shape, find(x.shape, x.stride()), dtype=x.dtype, device=x.device)
 
 
+def output_shape(op: Op, x: Tensor) -> Sizes:
+    if op.functor == MAXOUT:
+        return x.shape[:-2] + x.shape[-1:]
+    return (*x.shape[:-1], x.shape[-1] // 2) if op.packed else x.shape
+
+
+def _keeps_order(op: Op) -> bool:
+    """A call that changes the shape has row-major results."""
+    return not op.packed and op.functor != MAXOUT
+
+
 def empty_output(op: Op, x: Tensor) -> Tensor:
-    return x.new_empty(x.shape[:-2] + x.shape[-1:]) if op.functor == MAXOUT else empty_like(x)
+    return empty_like(x) if _keeps_order(op) else x.new_empty(output_shape(op, x))
 
 
 def empty_gradients(op: Op, x: Tensor, table: Tensor | None, wanted: Wanted) -> Gradients:
     dx, dtable, dup, value, dx_sums, dup_sums = wanted
-    empty = _empty_contiguous if op.functor == MAXOUT else empty_like
+    empty = empty_like if _keeps_order(op) else _empty_contiguous
     return Gradients(
         empty(x) if dx else None,
         _empty_contiguous(table) if dtable and table is not None else None,
         empty(x) if dup else None,
-        empty(x) if value else None,
+        empty_output(op, x) if value else None,
         x.new_empty(x.shape[-1], dtype=COMPUTE_DTYPE[x.dtype]) if dx_sums else None,
         x.new_empty(x.shape[-1], dtype=COMPUTE_DTYPE[x.dtype]) if dup_sums else None,
     )

@@ -27,7 +27,10 @@ class FeedForward(nn.Module):
 
     `activation` is a name or a module, which may be shared between blocks and is used as it is.
     `proj_factory(in_features, out_features, bias)` makes the projections in place of nn.Linear.
+    With `recompute` the block keeps only its input for backward, and projects it again there.
     """
+
+    recompute = False  # for a block that was pickled without one
 
     def __init__(
         self,
@@ -39,8 +42,11 @@ class FeedForward(nn.Module):
         proj_factory: ProjectionFactory | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        *,
+        recompute: bool = False,
     ) -> None:
         super().__init__()
+        self.recompute = checked_flag("recompute", recompute)
         parts = _Parts(hidden_size, intermediate_size, bias, proj_factory, device, dtype)
         self.hidden_size, self.intermediate_size = parts.hidden_size, parts.intermediate_size
         act, drop = parts.activation(activation), nn.Dropout(checked_dropout(dropout))
@@ -50,7 +56,7 @@ class FeedForward(nn.Module):
         self.fc2 = parts.projection(self.intermediate_size, self.hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        return feed_forward(x, self.fc1, self.act, self.fc2, self.drop)
+        return feed_forward(x, self.fc1, self.act, self.fc2, self.drop, recompute=self.recompute)
 
 
 class GatedFFN(nn.Module):
@@ -58,6 +64,8 @@ class GatedFFN(nn.Module):
 
     The arguments are those of FeedForward.
     """
+
+    recompute = False
 
     def __init__(
         self,
@@ -69,8 +77,11 @@ class GatedFFN(nn.Module):
         proj_factory: ProjectionFactory | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        *,
+        recompute: bool = False,
     ) -> None:
         super().__init__()
+        self.recompute = checked_flag("recompute", recompute)
         parts = _Parts(hidden_size, intermediate_size, bias, proj_factory, device, dtype)
         self.hidden_size, self.intermediate_size = parts.hidden_size, parts.intermediate_size
         act, drop = parts.activation(activation), nn.Dropout(checked_dropout(dropout))
@@ -81,9 +92,8 @@ class GatedFFN(nn.Module):
         self.drop = drop
 
     def forward(self, x: Tensor) -> Tensor:
-        return gated_feed_forward(
-            x, self.gate_proj, self.up_proj, self.act_fn, self.down_proj, self.drop
-        )
+        layers = self.gate_proj, self.up_proj, self.act_fn, self.down_proj, self.drop
+        return gated_feed_forward(x, *layers, recompute=self.recompute)
 
 
 def make_gated_ffn(

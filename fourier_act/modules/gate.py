@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fourier_act.contract import private
 from fourier_act.contract.arguments import canonical
 from fourier_act.contract.checks import check_floating
-from fourier_act.contract.op import COMPUTE_DTYPE, MAXOUT, Op
+from fourier_act.contract.op import COMPUTE_DTYPE, GATE_FIRST, MAXOUT, Op, halves
 from fourier_act.modules import lookup
 from fourier_act.modules.base import Activation
 from fourier_act.modules.layers import check_activation, is_fusable
@@ -20,26 +20,29 @@ from fourier_act.ops.router import activate
 __all__ = ["gated"]
 
 
-def gated(gate: Tensor, up: Tensor, activation: str | nn.Module = "silu") -> Tensor:
+def gated(gate: Tensor, up: Tensor | None = None, activation: str | nn.Module = "silu") -> Tensor:
     """activation(gate) * up, keeping only gate and up for backward.
 
-    They have one shape and dtype, and may be the halves of one tensor. A name stands for that
-    activation as it starts and in eval mode; to learn its parameters, pass a module.
+    They have one shape and dtype. Without `up`, they are the two halves of `gate`'s last axis, and
+    their gradients are written into one tensor. A name stands for that activation as it starts and
+    in eval mode; to learn its parameters, pass a module.
     """
-    if proxies.is_proxy(gate):
-        if isinstance(activation, str):
-            return proxies.record(gated, gate, up, activation)
-        return torch.mul(activation(gate), up)
-    check_floating("gate", gate)
-    check_floating("up", up)
+    is_proxy = proxies.is_proxy(gate)
+    if is_proxy and isinstance(activation, str):
+        return proxies.record(gated, gate, up, activation)
+    if not is_proxy:
+        check_floating("gate", gate)
+        check_floating("up", gate if up is None else up)
     if isinstance(activation, str):
         fields, start = _starting_curve(activation)
-        return activate(Op(*fields), gate, _table(start, gate) if start else None, up)
-    if is_fusable(activation):
+        op, table = Op(*fields), _table(start, gate) if start else None
+    elif is_fusable(activation) and not is_proxy:
         op, table = activation.bind()
-        return activate(op, gate, table, up)
-    check_activation(activation)
-    return torch.mul(activation(gate), up)
+    else:
+        check_activation(activation)
+        gate, up = halves(GATE_FIRST, gate) if up is None else (gate, up)
+        return torch.mul(activation(gate), up)
+    return activate(op._replace(packed=GATE_FIRST) if up is None else op, gate, table, up)
 
 
 @private.constant_result

@@ -1,7 +1,7 @@
 """Which layers may be fused: those whose call is known to do nothing but their formula."""
 
 from collections.abc import Callable
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,16 @@ _DROPOUT_FORWARD = nn.Dropout.forward
 _ACTIVATION_FORWARDS = (Activation.forward, WithBuiltin.forward)
 
 
+class Projection(NamedTuple):
+    """A linear map that is no module of its own, such as one expert's. The weight is (out, in)."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return nn.functional.linear(x, self.weight, self.bias)
+
+
 def is_intercepted(module: nn.Module) -> bool:
     """Whether calling the module runs anything other than its class's forward."""
     return has_hooks(module) or "forward" in module.__dict__ or type(module).__call__ is not _CALL
@@ -36,13 +46,16 @@ def is_ordinary(tensor: Tensor) -> bool:
 def linear_parameters(module: Any) -> tuple[Tensor, Tensor | None] | None:
     """The (out, in) weight and the bias of a plain projection. None if it has to be called."""
     kind = type(module)
-    linear = kind is nn.Linear and kind.forward is _LINEAR_FORWARD
-    if not (linear or _is_conv1d(kind)) or is_intercepted(module):
+    if kind is Projection:
+        weight, bias = module
+    elif kind is nn.Linear and kind.forward is _LINEAR_FORWARD and not is_intercepted(module):
+        weight, bias = parameter(module, "weight"), parameter(module, "bias")
+    elif _is_conv1d(kind) and not is_intercepted(module):
+        weight, bias = parameter(module, "weight").t(), parameter(module, "bias")
+    else:
         return None
-    weight, bias = parameter(module, "weight"), parameter(module, "bias")
-    if not is_ordinary(weight) or not (bias is None or is_ordinary(bias)) or not weight.numel():
-        return None
-    return weight if linear else weight.t(), bias
+    is_plain = is_ordinary(weight) and (bias is None or is_ordinary(bias)) and weight.numel()
+    return (weight, bias) if is_plain else None
 
 
 def _is_conv1d(kind: type) -> bool:

@@ -1,12 +1,23 @@
 """The blocks as functions of their layers, fused as far as those layers allow.
 
-`dropout` is a module, or the rate to apply now. Any block that has these layers can call them.
+`dropout` is a module, or the rate to apply now. With `recompute` only x is kept for backward. Any
+block that has these layers can call them.
 """
+
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from fourier_act.contract.checks import check_floating
-from fourier_act.contract.op import COMPUTE_DTYPE, IDENTITY, Op
+from fourier_act.contract.op import (
+    COMPUTE_DTYPE,
+    GATE_FIRST,
+    GATE_LAST,
+    IDENTITY,
+    Op,
+    advanced,
+    halves,
+)
 from fourier_act.contract.private import exporting
 from fourier_act.modules import parallel
 from fourier_act.modules.layers import (
@@ -16,24 +27,37 @@ from fourier_act.modules.layers import (
     is_ordinary,
     linear_parameters,
 )
-from fourier_act.ops.block import block
+from fourier_act.modules.recompute import checkpointed, in_tiles
+from fourier_act.ops.blocks.passes import Operands, treats_rows_alike
+from fourier_act.ops.blocks.products import product_dtype
+from fourier_act.ops.blocks.router import block
 from fourier_act.ops.distributed import is_distributed
 from fourier_act.ops.distributed.local_shards import distributed_weight
-from fourier_act.ops.router import activate
+from fourier_act.ops.router import activate, prepare
+
+_ABSENT = (None, None)
 
 
 def feed_forward(
-    x: Tensor, fc1: Layer, activation: Layer, fc2: Layer, dropout: nn.Module | float = 0.0
+    x: Tensor,
+    fc1: Layer,
+    activation: Layer,
+    fc2: Layer,
+    dropout: nn.Module | float = 0.0,
+    *,
+    recompute: bool = False,
 ) -> Tensor:
     """fc2(dropout(activation(fc1(x))))."""
     if _spans_ranks(x, fc1):
-        return parallel.feed_forward(x, fc1, activation, fc2, dropout)
+        run, layers = parallel.feed_forward, (fc1, activation, fc2, dropout)
+        return checkpointed(run, x, *layers) if recompute else run(x, *layers)
     if _must_call_layers(x):
         return fc2(apply_dropout(activation(fc1(x)), dropout))
     rate = dropout_rate(dropout)
     if rate is None:
-        return fc2(apply_dropout(_fused(x, fc1, None, activation, 0.0, None), dropout))
-    return _fused(x, fc1, None, activation, rate, fc2)
+        assert isinstance(dropout, nn.Module)
+        rate, fc2 = 0.0, _InTurn(dropout, fc2)
+    return _fused(x, fc1, None, _bind(activation, rate), fc2, recompute)
 
 
 def gated_feed_forward(
@@ -43,13 +67,36 @@ def gated_feed_forward(
     activation: Layer,
     down_proj: Layer,
     dropout: nn.Module | float = 0.0,
+    *,
+    recompute: bool = False,
 ) -> Tensor:
     """dropout(down_proj(activation(gate_proj(x)) * up_proj(x)))."""
     if _spans_ranks(x, gate_proj):
-        return parallel.gated_feed_forward(x, gate_proj, up_proj, activation, down_proj, dropout)
+        run, layers = parallel.gated_feed_forward, (gate_proj, up_proj, activation, down_proj)
+        return checkpointed(run, x, *layers, dropout) if recompute else run(x, *layers, dropout)
     if _must_call_layers(x):
         return apply_dropout(down_proj(activation(gate_proj(x)) * up_proj(x)), dropout)
-    return apply_dropout(_fused(x, gate_proj, up_proj, activation, 0.0, down_proj), dropout)
+    output = _fused(x, gate_proj, up_proj, _bind(activation), down_proj, recompute)
+    return apply_dropout(output, dropout)
+
+
+def packed_feed_forward(
+    x: Tensor,
+    gate_up_proj: Layer,
+    activation: Layer,
+    down_proj: Layer,
+    dropout: nn.Module | float = 0.0,
+    *,
+    gate_first: bool = True,
+    recompute: bool = False,
+) -> Tensor:
+    """The gated block, where the gate and `up` are the two halves of one projection's output."""
+    packed = GATE_FIRST if gate_first else GATE_LAST
+    if _must_call_layers(x):
+        gate, up = halves(packed, gate_up_proj(x))
+        return apply_dropout(down_proj(activation(gate) * up), dropout)
+    output = _fused(x, gate_up_proj, None, _bind(activation, 0.0, packed), down_proj, recompute)
+    return apply_dropout(output, dropout)
 
 
 def apply_dropout(x: Tensor, dropout: nn.Module | float) -> Tensor:
@@ -61,6 +108,31 @@ def apply_dropout(x: Tensor, dropout: nn.Module | float) -> Tensor:
         output: Tensor = dropout(x)
         return output
     return nn.functional.dropout(x, dropout) if dropout else x
+
+
+class _Pass(NamedTuple):
+    """What comes between the projections."""
+
+    op: Op
+    table: Tensor | None
+    called: Layer | None  # an activation that cannot be fused, and is called before the kernel
+    seed: Tensor | None = None
+
+
+class _InTurn(NamedTuple):
+    dropout: nn.Module
+    projection: Layer
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.projection(self.dropout(x))
+
+
+def _bind(activation: Layer, rate: float = 0.0, packed: int = 0) -> _Pass:
+    if is_fusable(activation):
+        (op, table), called = activation.bind(), None
+    else:
+        op, table, called = IDENTITY, None, activation
+    return _Pass(op._replace(dropout=rate, packed=packed) if rate or packed else op, table, called)
 
 
 def _spans_ranks(x: Tensor, first: Layer) -> bool:
@@ -87,39 +159,37 @@ def _check_input(x: Tensor, weight: Tensor) -> None:
 
 
 def _fused(
-    x: Tensor,
-    first: Layer,
-    up_proj: Layer | None,
-    activation: Layer,
-    rate: float,
-    last: Layer | None,
+    x: Tensor, first: Layer, up_proj: Layer | None, between: _Pass, last: Layer, recompute: bool
 ) -> Tensor:
-    """last(dropout(activation(first(x)) * up_proj(x))). A layer that is None is left out."""
-    first_parameters = linear_parameters(first)
-    if first_parameters is not None:
-        _check_input(x, first_parameters[0])
-    up_parameters = (None, None) if up_proj is None else linear_parameters(up_proj)
-    if (
-        first_parameters is not None
-        and up_parameters is not None
-        and is_fusable(activation)
-        and (up_parameters[0] is None or up_parameters[0].shape == first_parameters[0].shape)
-    ):
-        op, table = activation.bind()
-        return _finish(op, rate, (x, table, None, *first_parameters, *up_parameters), last)
+    """The block owns the matrix products of its plain projections, and calls the other layers."""
+    op, table, called, seed = between
+    firsts, lasts = linear_parameters(first), linear_parameters(last)
+    ups = _ABSENT if up_proj is None else linear_parameters(up_proj)
+    if firsts is not None:
+        _check_input(x, firsts[0])
+    if firsts and ups and called is None and (ups[0] is None or ups[0].shape == firsts[0].shape):
+        if lasts:
+            return block(op, Operands(x, table, None, seed, *firsts, *ups, *lasts), recompute)
+        if not recompute:
+            return last(block(op, Operands(x, table, None, seed, *firsts, *ups)))
+    if recompute:
+        return _recomputed(x, first, up_proj, between, last)
 
-    hidden = first(x)
-    if is_fusable(activation):
-        op, table = activation.bind()
-    else:
-        op, table, hidden = IDENTITY, None, activation(hidden)
-    up = None if up_proj is None else up_proj(x)
-    has_work = op is not IDENTITY or up is not None or rate
-    if has_work and _suits_kernels(hidden) and (up is None or _are_alike(hidden, up)):
-        return _finish(op, rate, (hidden, table, up, None, None, None, None), last)
-    value = hidden if op is IDENTITY else activate(op, hidden, table)
-    value = apply_dropout(value if up is None else value * up, rate)
-    return value if last is None else last(value)
+    hidden, up = first(x), None
+    if op.packed and (called is not None or not _suits_kernels(hidden)):
+        (hidden, up), op = halves(op.packed, hidden), op._replace(packed=0)
+    if called is not None:
+        hidden = called(hidden)
+    if up_proj is not None:
+        up = up_proj(x)
+    if not _suits_kernels(hidden) or not (up is None or _are_alike(hidden, up)):
+        value = hidden if called is not None else activate(op._replace(dropout=0.0), hidden, table)
+        return last(apply_dropout(value if up is None else value * up, op.dropout))
+    if called is not None and up is None and not op.dropout:
+        return last(hidden)
+    if lasts and product_dtype(lasts[0]) == hidden.dtype:
+        return block(op, Operands(hidden, table, up, seed, *_ABSENT, *_ABSENT, *lasts))
+    return last(activate(op, hidden, table, up, seed))
 
 
 def _are_alike(gate: Tensor, up: Tensor) -> bool:
@@ -127,13 +197,17 @@ def _are_alike(gate: Tensor, up: Tensor) -> bool:
     return alike and gate.dtype == up.dtype and gate.device == up.device
 
 
-def _finish(op: Op, rate: float, operands: tuple[Tensor | None, ...], last: Layer | None) -> Tensor:
-    """Runs the pass and the last projection, given the block's operands that come before that."""
-    if rate:
-        op = op._replace(dropout=rate)
-    parameters = linear_parameters(last)
-    if parameters is not None:
-        return block(op, *operands, *parameters)
-    x, table, up, first_weight = operands[:4]
-    value = activate(op, x, table, up) if first_weight is None else block(op, *operands, None, None)
-    return value if last is None else last(value)
+def _recomputed(
+    x: Tensor, first: Layer, up_proj: Layer | None, between: _Pass, last: Layer
+) -> Tensor:
+    """All tiles share one seed, so the mask is the one that a single tile would have."""
+    seed = prepare(between.op, x, None)[1]
+    if not treats_rows_alike(between.op, x, between.table):
+        return checkpointed(_fused, x, first, up_proj, between._replace(seed=seed), last, False)
+
+    def on_tile(tile: Tensor, before: int) -> Tensor:
+        op = advanced(between.op, before // 2 if between.op.packed else before)
+        return _fused(tile, first, up_proj, between._replace(op=op, seed=seed), last, False)
+
+    layers = first, up_proj, between.called, *(last if isinstance(last, _InTurn) else [last])
+    return in_tiles(on_tile, x, [layer for layer in layers if layer is not None])

@@ -23,7 +23,7 @@ def as_saved(tensor: Tensor | None, dtype: torch.dtype) -> Any:
 def _keep(ctx: Any, operands: tuple[Tensor | None, ...], backend: Backend, op: Op) -> None:
     x, table, up, seed = operands
     # Dropout alone is its own transpose, and needs only the seed.
-    only_masks = op.dropout and op.functor == "identity" and up is None
+    only_masks = op.dropout and op.functor == "identity" and up is None and not op.packed
     ctx.save_for_backward(None if only_masks else x, table, up, seed)
     ctx.call = backend, op
 

@@ -66,6 +66,6 @@ def backend_for(
     if isinstance(elements, int) and elements <= SMALL:
         return formula
     # Between matrix products there are no neighbours to fuse with.
-    if in_block or up is not None or op.functor not in FUNCTORS:
+    if in_block or up is not None or op.packed or op.functor not in FUNCTORS:
         return kernel
     return formula if table is None or derived.is_arithmetic(op) else kernel

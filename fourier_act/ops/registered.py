@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from fourier_act import backends
+from fourier_act.backends import known
 from fourier_act.contract.checks import check_backward, check_call
 from fourier_act.contract.op import Gradients, Op, Wanted
 from fourier_act.contract.results import empty_gradients, empty_output
-from fourier_act.ops import known
 
 _TENSORS = "Tensor x, Tensor? table, Tensor? up, Tensor? seed"
 # The backend's name ("" for the default), then the fields of Op.
 SETTINGS = (
     "str backend, str functor, int[] sizes, float[] constants, int axis, int rows, "
-    "float centering, float dropout"
+    "float centering, float dropout, int packed=0, int first=0"
 )
 
 
@@ -70,14 +70,14 @@ def _backward_shapes(x: Tensor, table: Any, *rest: Any) -> list[Tensor]:
     return [result for result in empty_gradients(op, x, table, wanted) if result is not None]
 
 
-def _register(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+def register(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
     torch.library.define(f"fourier_act::{name}", schema, tags=(torch.Tag.pt2_compliant_tag,))
     torch.library.impl(f"fourier_act::{name}", "CompositeExplicitAutograd", real)
     torch.library.register_fake(f"fourier_act::{name}", fake)
 
 
-_register("forward", f"({_TENSORS}, {SETTINGS}) -> Tensor", _forward, _forward_shape)
-_register(
+register("forward", f"({_TENSORS}, {SETTINGS}) -> Tensor", _forward, _forward_shape)
+register(
     "backward",
     f"({_TENSORS}, Tensor grad, bool[6] wanted, {SETTINGS}) -> Tensor[]",
     _backward,

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fourier_act.backends import Backend, requested
+from fourier_act.backends import Backend, known, requested
 from fourier_act.backends.fused import Fused
 from fourier_act.contract.checks import check_floating, check_operands
 from fourier_act.contract.formulas import needs_seed
-from fourier_act.contract.op import COMPUTE_DTYPE, Op
+from fourier_act.contract.op import COMPUTE_DTYPE, Op, halves
 from fourier_act.contract.results import memory_order
-from fourier_act.ops import compiled, dispatch, known, nested, proxies
+from fourier_act.ops import compiled, dispatch, nested, proxies
 from fourier_act.ops.activate import apply
 from fourier_act.ops.dispatch import PLAIN
 from fourier_act.ops.distributed import is_distributed
@@ -50,6 +50,9 @@ def _without_kernels(
     """For operands that no kernel takes as they are. Their dense or local parts may do."""
     if proxies.is_proxy(x):
         return proxies.record(activate, op, x, table, up)
+    if op.packed and isinstance(x, Tensor) and (x.is_nested or is_distributed(x)):
+        gate, up = halves(op.packed, x)
+        return activate(op._replace(packed=0), gate, table, up, seed)
     if isinstance(x, Tensor) and x.is_nested:
         return nested.activate(activate, op, x, table, up)
     if is_distributed(x) or is_distributed(table) or is_distributed(up):
@@ -83,7 +86,7 @@ def _check_and_run(
 ) -> Tensor:
     check_operands(op, x, table, up)
     table, seed = prepare(op, x, table, seed)
-    if seed is not None and not x.is_contiguous():
+    if seed is not None and not (x.is_contiguous() or op.packed):
         order = memory_order(x.shape, x.stride())
         if order != tuple(range(x.dim())) and not (op.rows and order[-1] != x.dim() - 1):
             return _run_permuted(backend, op, x, table, up, seed, order)

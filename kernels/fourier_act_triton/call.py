@@ -11,7 +11,7 @@ from fourier_act_triton.runtime import device_function
 
 
 @dataclass(frozen=True, eq=False)
-class Functor:
+class DeviceFunctor:
     """A formula with no loop, dtype or layout, as two device functions:
 
         value(x, arguments, PLAN)
@@ -34,17 +34,18 @@ class Functor:
 class Call:
     """A functor and the numbers of a call. Changing a number compiles nothing."""
 
-    __slots__ = ("drops", "functor", "narrow", "statistics", "threshold", "wide")
-
     def __init__(
         self,
-        functor: Functor,
+        functor: DeviceFunctor,
         constants: tuple[float, ...],
         statistics: int,
         centering: float,
         threshold: int | None,
         keep_scale: float,
+        packed: bool = False,
+        first: int = 0,
     ) -> None:
+        self.packed, self.first_counter = packed, first // 8
         self.functor, self.statistics = functor, statistics
         self.drops, self.threshold = threshold is not None, threshold or 0
         # Triton passes a float as float32, so float64 kernels get each as two 32-bit words. Bits

@@ -32,6 +32,7 @@ def elementwise_kernel(
     dup_sums: tl.tensor,
     numbers: tl.tuple,
     threshold: tl.int64,
+    first_counter: tl.int64,
     outer: tl.int64,
     channels: tl.int64,
     inner: tl.int64,
@@ -60,7 +61,7 @@ def elementwise_kernel(
         table += (tl.minimum(channel, channels - 1) * PLAN.width)[None, :, None]
     keep_scale, _, constants = unpack(numbers, dtype)
     key = program if seed is None else tl.load(seed)
-    settings = read_parameters(table, PLAN), constants, key, threshold, keep_scale
+    settings = read_parameters(table, PLAN), constants, (key, first_counter), threshold, keep_scale
 
     zeros = tl.full((PLAN.rows, PLAN.channels, PLAN.inner), 0.0, dtype)
     dx_running, dup_running, running = zeros, zeros, ()

@@ -7,7 +7,7 @@ from functools import cache
 
 import triton.language as tl
 
-from fourier_act_triton.call import Functor
+from fourier_act_triton.call import DeviceFunctor
 from fourier_act_triton.primitives import PI, cos_sin_of_half_turns
 from fourier_act_triton.runtime import device_function
 from fourier_act_triton.sums import add
@@ -79,5 +79,5 @@ def backward(
 
 
 @cache
-def functor(sizes: tuple[int, ...], width: int) -> Functor:
-    return Functor(value, backward, width, sizes, looped=sizes[0] > MAX_UNROLLED_HARMONICS)
+def functor(sizes: tuple[int, ...], width: int) -> DeviceFunctor:
+    return DeviceFunctor(value, backward, width, sizes, looped=sizes[0] > MAX_UNROLLED_HARMONICS)

@@ -49,7 +49,7 @@ def activate(
     column_sums = (dx_sums is not None) + (dup_sums is not None)
     plan, programs, chunks, counts = plan_launch(
         functor, layout, itemsize, call.statistics, call.drops, per_channel, dtable is not None,
-        column_sums,
+        column_sums, call.packed,
     )  # fmt: skip
     table_chunks = chunks if per_channel else programs
     # A row may have any number of tiles, which is too long a run for float32.
@@ -58,7 +58,7 @@ def activate(
     runtime.launch(
         rows_kernel if call.statistics else elementwise_kernel, programs, plan.warps, device,
         x, table, up, seed, grad, dx, dup, value, table_partial, dx_partial, dup_partial,
-        call.wide if itemsize == 8 else call.narrow, call.threshold, *counts,
+        call.wide if itemsize == 8 else call.narrow, call.threshold, call.first_counter, *counts,
         functor.value, functor.backward, plan,
     )  # fmt: skip
 

@@ -12,7 +12,7 @@ from functools import cache, lru_cache
 from math import gcd
 from typing import NamedTuple
 
-from fourier_act_triton.call import Functor
+from fourier_act_triton.call import DeviceFunctor
 from fourier_act_triton.runtime import INTERPRETED
 
 Layout = tuple[int, int, int, int, int, int]
@@ -53,6 +53,7 @@ class Plan:
     per_channel: bool = False
     sums_in_memory: bool = False
     drops: bool = False
+    packed: bool = False  # dx and dup are the halves of one tensor
     centered: bool = False  # in the row skeleton, which otherwise scales
     sizes: tuple[int, ...] = ()
     width: int = 0
@@ -103,7 +104,7 @@ def _chunks(tiles: int, steps: int, affordable: int) -> int:
 
 @lru_cache(maxsize=4096)
 def plan_launch(
-    functor: Functor,
+    functor: DeviceFunctor,
     layout: Layout,
     itemsize: int,
     statistics: int,
@@ -111,6 +112,7 @@ def plan_launch(
     per_channel: bool,
     table_sums: bool,
     column_sums: int,
+    packed: bool = False,
 ) -> Launch:
     """For the elementwise and row skeletons. `column_sums` counts those that are wanted."""
     outer, channels, inner, *strides = layout
@@ -181,6 +183,7 @@ def plan_launch(
         per_channel=per_channel,
         sums_in_memory=in_memory,
         drops=drops,
+        packed=packed,
         centered=statistics == CENTERED,
         sizes=functor.sizes,
         width=functor.width,

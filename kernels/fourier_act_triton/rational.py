@@ -11,7 +11,7 @@ from functools import cache
 
 import triton.language as tl
 
-from fourier_act_triton.call import Functor
+from fourier_act_triton.call import DeviceFunctor
 from fourier_act_triton.primitives import reciprocal
 from fourier_act_triton.runtime import INTERPRETED, device_function, loop_bound
 from fourier_act_triton.sums import add
@@ -248,5 +248,5 @@ def backward(
 
 
 @cache
-def functor(sizes: tuple[int, ...], width: int) -> Functor:
-    return Functor(value, backward, width, sizes)
+def functor(sizes: tuple[int, ...], width: int) -> DeviceFunctor:
+    return DeviceFunctor(value, backward, width, sizes)

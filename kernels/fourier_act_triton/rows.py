@@ -112,6 +112,7 @@ def rows_kernel(
     dup_sums: tl.tensor,
     numbers: tl.tuple,
     threshold: tl.int64,
+    first_counter: tl.int64,
     outer: tl.int64,
     channels: tl.int64,
     inner: tl.int64,
@@ -132,7 +133,7 @@ def rows_kernel(
     shape, channel = (outer, tl.full((), 1, tl.int64), inner), tl.full((1,), 0, tl.int64)
     keep_scale, centering, constants = unpack(numbers, dtype)
     key = program if seed is None else tl.load(seed)
-    settings = read_parameters(table, PLAN), constants, key, threshold, keep_scale
+    settings = read_parameters(table, PLAN), constants, (key, first_counter), threshold, keep_scale
     operands = up, up_stride, grad, grad_stride
     start, zeros = tl.full((), 0, tl.int64), tl.full((PLAN.rows, 1, 1), 0.0, tl.float64)
     inf = tl.full((PLAN.rows, 1, 1), float("inf"), dtype)

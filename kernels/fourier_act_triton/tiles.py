@@ -32,7 +32,7 @@ def locate(
     shape: tl.tuple,
     PLAN: tl.constexpr,
 ) -> tl.tuple:
-    """A tile's place: (row, offset in the row, row-major index, mask) for each element."""
+    """A tile's place: (row, offset in the row, index in the results, mask) for each element."""
     outer, channels, inner = shape
     if PLAN.flat:
         index = indices(inner_tile, PLAN.inner)[None, None, :]
@@ -47,7 +47,12 @@ def locate(
             position = indices(inner_tile, PLAN.inner)[None, None, :]
             column, length = column * inner + position, channels * inner
             inside = inside & (position < inner)
-        place = row, column, row * length + column, (row < outer) & inside
+        place = (
+            row,
+            column,
+            row * (length * 2 if PLAN.packed else length) + column,
+            (row < outer) & inside,
+        )
     return place
 
 
@@ -97,11 +102,11 @@ def _philox(seed: tl.tensor, counter: tl.tensor, STREAM: tl.constexpr) -> tl.tup
 
 
 @device_function
-def draw(seed: tl.tensor, index: tl.tensor, STREAM: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
-    """Each element's 16 bits."""
+def draw(seed: tl.tuple, index: tl.tensor, STREAM: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
+    """Each element's 16 bits. `seed` is the key, and the counter of the first element."""
     # From a division, though not from a shift, Triton learns that the elements of an aligned
     # vector have one counter, and runs Philox once for them. Their lanes are then constants.
-    a, b, c, d = _philox(seed, index // 8, STREAM)
+    a, b, c, d = _philox(seed[0], index // 8 + seed[1], STREAM)
     if PLAN.alignment < 8:
         lane = index.to(tl.int32)
     elif PLAN.columns:

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fourier_act as fa
 from fourier_act import backends
-from fourier_act.ops import known
+from fourier_act.backends import known
 
 sys.path.append(str(ROOT))  # bench is not installed
 

@@ -6,6 +6,8 @@ from support.blocks import (
     BLOCKS,
     HIDDEN,
     WIDE,
+    LoRA,
+    Packed,
     activation_name,
     assert_follows_layers,
     count_kept_wide,
@@ -22,6 +24,7 @@ from torch.nn.modules import module as every_module
 from torch.nn.utils import parametrizations, prune
 
 import fourier_act as fa
+from fourier_act.modules.layers import Projection
 from fourier_act.modules.mlp import feed_forward
 
 each_block = pytest.mark.parametrize("kind", BLOCKS)
@@ -32,18 +35,6 @@ class BitLinear(nn.Linear):
     def forward(self, x):
         ternary = self.weight + ((4 * self.weight).round().clamp(-1, 1) - self.weight).detach()
         return F.linear(x, ternary, self.bias)
-
-
-class LoRA(nn.Module):
-    def __init__(self, base):
-        super().__init__()
-        self.base = base.requires_grad_(False)
-        self.weight, self.bias = base.weight, base.bias
-        self.a = nn.Linear(base.in_features, 2, False, dtype=torch.float64)
-        self.b = nn.Linear(2, base.out_features, False, dtype=torch.float64)
-
-    def forward(self, x):
-        return self.base(x) + self.b(self.a(x))
 
 
 class Doubling(torch.Tensor):
@@ -236,3 +227,32 @@ def test_convolutions_keep_channels_last_and_their_mask(activation):
     assert torch.equal(*outputs)
     assert outputs[0].is_contiguous(memory_format=torch.channels_last)
     torch.testing.assert_close(feed_forward(x, first, activation, last), last(F.silu(first(x))))
+
+
+@pytest.mark.parametrize("activation", ["fourier", "mpelu", "abs_relu", nn.Tanh()], ids=str)
+@pytest.mark.parametrize("change", [None, "gate_up_proj", "down_proj"])
+def test_a_packed_block(backend, activation, change):
+    block = make(Packed, activation, backend.device, dropout=0.25)
+    if change:
+        setattr(block, change, LoRA(getattr(block, change)))
+    assert_follows_layers(block, tokens(backend.device))
+
+
+def test_a_weight_that_is_no_module_is_plain():
+    block, x = make(fa.FeedForward), tokens()
+    first, last = (Projection(layer.weight, layer.bias) for layer in (block.fc1, block.fc2))
+
+    def function(x):
+        return feed_forward(x, first, block.act, last)
+
+    assert_follows_layers(block, x, function)
+    assert count_kept_wide(function, x) == 1
+    torch.testing.assert_close(first(x), block.fc1(x))
+
+
+@each_block
+def test_with_lora_on_every_projection_the_activation_is_not_kept(kind):
+    block = make(kind)
+    for name in projection_names(block):
+        setattr(block, name, LoRA(getattr(block, name)))
+    assert count_kept_wide(block, tokens()) == expected_kept(block) + 1  # the last adapter's input

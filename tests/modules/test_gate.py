@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.backends import kernel_calls
 from support.blocks import kept_tensors
 from torch import nn
 from torch.nn import functional as F
@@ -139,7 +140,7 @@ def test_a_name_may_be_first_used_in_any_mode(first):
     [
         ({"gate": torch.ones(3, dtype=torch.int32)}, TypeError, "gate must be float16"),
         ({"gate": [1.0]}, TypeError, "gate must be a tensor"),
-        ({"up": None}, TypeError, "up must be a tensor"),
+        ({"up": 2.0}, TypeError, "up must be a tensor"),
         ({"up": torch.ones(4)}, ValueError, r"up must have shape \(3,\)"),
         ({"up": torch.ones(3).double()}, ValueError, "up must have .*float32"),
         ({"up": torch.ones(3, device="meta")}, ValueError, "up must have .*device cpu"),
@@ -152,3 +153,39 @@ def test_a_name_may_be_first_used_in_any_mode(first):
 def test_bad_input(arguments, error, message):
     with pytest.raises(error, match=message):
         gated(**{"gate": torch.ones(3), "up": torch.ones(3), **arguments})
+
+
+@pytest.mark.parametrize("activation", ["silu", "fourier", "mpelu", "abs_relu", "eelu"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(2,), (3, 10), (2, 37, 48), (0, 6)], ids=str)
+def test_a_packed_gate_is_its_two_halves(backend, activation, dtype, shape):
+    module = fa.get_activation(activation, shape[-1] // 2, device=backend.device)
+    x = torch.randn(shape[::-1], device=backend.device).to(dtype).permute(*range(len(shape))[::-1])
+    leaves, found = [x.contiguous().requires_grad_(), *module.parameters()], []
+    for operands in ([leaves[0], None], leaves[0].chunk(2, -1)):
+        torch.manual_seed(1)
+        y = fa.functional.gated(*operands, module)
+        found.append([y, *torch.autograd.grad(y, leaves, y.detach())])
+    torch.testing.assert_close(*found)
+    torch.testing.assert_close(fa.functional.gated(x), fa.functional.gated(*x.chunk(2, -1)))
+
+
+def test_a_packed_gates_gradient_is_written_where_it_belongs():
+    x = torch.randn(5, 12, requires_grad=True)
+    with kernel_calls() as calls:
+        (dx,) = torch.autograd.grad(fa.functional.gated(x).sum(), x)
+    assert [calls[1].dx.data_ptr(), calls[1].dup.data_ptr()] == [
+        dx[0, i].data_ptr() for i in (0, 6)
+    ]
+
+
+def test_a_packed_gate_at_higher_orders_and_traced():
+    x = torch.randn(3, 4, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(fa.functional.gated, x)
+    torch.compiler.reset()
+    compiled = torch.compile(fa.functional.gated, backend="aot_eager", fullgraph=True)
+    assert torch.autograd.gradcheck(compiled, x)
+    traced = torch.fx.symbolic_trace(lambda x: fa.functional.gated(x))
+    torch.testing.assert_close(traced(x), torch.vmap(fa.functional.gated)(x))
+    with pytest.raises(ValueError, match="side by side"):
+        fa.functional.gated(torch.ones(2, 3))

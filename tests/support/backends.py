@@ -12,10 +12,10 @@ import torch
 
 import fourier_act as fa
 from fourier_act import backends
+from fourier_act.backends import known
 from fourier_act.backends.reference import Reference
 from fourier_act.contract.formulas import plain
 from fourier_act.contract.private import transforming
-from fourier_act.ops import known
 
 HAS_GPU = torch.cuda.is_available()
 

@@ -5,9 +5,38 @@ from torch import nn
 
 import fourier_act as fa
 from fourier_act.modules.mlp import apply_dropout as dropout
+from fourier_act.modules.mlp import packed_feed_forward
 
 HIDDEN, WIDE = 6, 20
 BLOCKS = [fa.FeedForward, fa.GatedFFN]
+
+
+class Packed(nn.Module):
+    """A gated block with one projection for both halves, the gate last."""
+
+    def __init__(self, hidden, wide, activation, recompute=False, **arguments):
+        super().__init__()
+        narrow = fa.FeedForward(hidden, wide, activation, **arguments)
+        self.gate_up_proj = fa.FeedForward(hidden, 2 * wide, **arguments).fc1
+        self.act, self.down_proj, self.drop = narrow.act, narrow.fc2, narrow.drop
+        self.recompute = recompute
+
+    def forward(self, x):
+        layers = self.gate_up_proj, self.act, self.down_proj, self.drop
+        return packed_feed_forward(x, *layers, gate_first=False, recompute=self.recompute)
+
+
+class LoRA(nn.Module):
+    def __init__(self, base, dropout=0.0):
+        super().__init__()
+        self.base, self.drop = base.requires_grad_(False), nn.Dropout(dropout)
+        self.weight, self.bias = base.weight, base.bias
+        placement = {"device": base.weight.device, "dtype": base.weight.dtype}
+        self.a = nn.Linear(base.weight.shape[1], 2, False, **placement)
+        self.b = nn.Linear(2, base.weight.shape[0], False, **placement)
+
+    def forward(self, x):
+        return self.base(x) + self.b(self.a(self.drop(x)))
 
 
 def make(kind, activation="gelu", device=None, **arguments):
@@ -20,6 +49,8 @@ def tokens(device=None, shape=(2, 5), dtype=torch.float64):
 
 
 def projection_names(block):
+    if isinstance(block, Packed):
+        return ["gate_up_proj", "down_proj"]
     gated = isinstance(block, fa.GatedFFN)
     return ["gate_proj", "up_proj", "down_proj"] if gated else ["fc1", "fc2"]
 
@@ -37,6 +68,9 @@ def layer_by_layer(block, x):
         rate = block.drop.p if block.drop.training else 0.0
         return tensor * dropout(torch.ones_like(tensor), rate)
 
+    if isinstance(block, Packed):
+        up, gate = block.gate_up_proj(x).chunk(2, -1)
+        return drop(block.down_proj(block.act(gate) * up))
     if isinstance(block, fa.GatedFFN):
         return drop(block.down_proj(block.act_fn(block.gate_proj(x)) * block.up_proj(x)))
     return block.fc2(drop(block.act(block.fc1(x))))

@@ -24,9 +24,9 @@ def _multiply(word: Tensor, factor: int) -> tuple[Tensor, Tensor]:
     return (product >> 32) + word, product & _WORD
 
 
-def bits(seed: Tensor, stream: int, like: Tensor) -> Tensor:
-    """16 random bits for each element of `like`, by its row-major index."""
-    counter = torch.arange((like.numel() + 7) // 8, device=seed.device)
+def bits(seed: Tensor, stream: int, like: Tensor, first: int = 0) -> Tensor:
+    """16 random bits for each element of `like`, by its row-major index counted from `first`."""
+    counter = torch.arange((like.numel() + 7) // 8, device=seed.device) + first // 8
     a, b = counter & _WORD, counter >> 32
     c, d = torch.full_like(counter, stream), torch.zeros_like(counter)
     key_low, key_high = seed & _WORD, (seed >> 32) & _WORD

@@ -11,6 +11,7 @@ from fourier_act.contract.op import (
     Gradients,
     Op,
     Wanted,
+    halves,
 )
 
 
@@ -38,17 +39,21 @@ def columns_of(op: Op, x: Tensor, table: Tensor | None) -> tuple[Tensor, ...]:
 def forward(
     op: Op, x: Tensor, table: Tensor | None, up: Tensor | None, seed: Tensor | None
 ) -> Tensor:
+    if op.packed:
+        x, up = halves(op.packed, x)
     inner = x.to(COMPUTE_DTYPE[x.dtype])
     if op.rows:
         inner = _normalise_rows(op, inner)
     noise = None
     if seed is not None and is_noisy(op):
-        noise = (philox.bits(seed, philox.NOISE_STREAM, x).to(inner.dtype) + 0.5) / philox.LEVELS
+        draws = philox.bits(seed, philox.NOISE_STREAM, x, op.first)
+        noise = (draws.to(inner.dtype) + 0.5) / philox.LEVELS
     output = evaluate(op, inner, columns_of(op, inner, table), noise)
     if up is not None:
         output = output * up
     if seed is not None and op.dropout:
-        kept = philox.bits(seed, philox.DROPOUT_STREAM, x) >= philox.drop_threshold(op.dropout)
+        draws = philox.bits(seed, philox.DROPOUT_STREAM, x, op.first)
+        kept = draws >= philox.drop_threshold(op.dropout)
         output = output * kept * philox.keep_scale(op.dropout)
     return x.clone() if output is x else output.to(x.dtype)
 

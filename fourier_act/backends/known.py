@@ -5,13 +5,10 @@ Checking a call, choosing its backend and planning its layout cost more than a s
 
 from typing import Any, TypeVar
 
-from fourier_act import backends
-
 Value = TypeVar("Value")
 
 CALLS: dict[Any, Any] = {}
 _MOST = 4096
-backends.FORGETTERS.append(CALLS.clear)
 
 
 def remember(kind: Any, value: Value) -> Value:
