@@ -1,6 +1,9 @@
 """The benchmarks. Run them with `python -m bench`; docs/benchmarks.md describes the method."""
 
-SUITES = ("fourier", "catalogue", "gated", "blocks", "model", "study", "sweep", "patched")
+SUITES = (
+    *("fourier", "catalogue", "gated", "small", "neighbours", "sweep"),
+    *("blocks", "model", "study", "patched", "peaks"),
+)
 GPU_SUITES = ("bandwidth",)
 
 # Each is read once, as a process starts.

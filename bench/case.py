@@ -5,14 +5,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 import fourier_act as fa
 from bench import machine
+from fourier_act.ops.blocks import products
 
 COPY = "Copy"
+DEFAULT_PRODUCTS = "default products"
 
 
 @dataclass(eq=False)
@@ -25,6 +28,7 @@ class Contender:
     moves: tuple[int, int] | None = None  # if not the case's
     optimizer: torch.optim.Optimizer | None = None
     overwrites: bool = False  # Its backward writes into its inputs.
+    default_products: bool = False  # It keeps F.linear where a block would take oneDNN.
 
     @cached_property
     def call(self) -> Any:
@@ -40,6 +44,12 @@ class Contender:
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        onednn = products.ONEDNN_IS_FASTER and not self.default_products
+        with mock.patch.object(products, "ONEDNN_IS_FASTER", onednn), self._on_its_backend():
+            yield
+
+    @contextmanager
+    def _on_its_backend(self) -> Iterator[None]:
         # Where the default is this backend, time the default: that is what users call.
         if not self.backend or self.backend == fa.backend_for(machine.DEVICE):
             yield
@@ -62,6 +72,8 @@ class Case:
     moves: tuple[int, int] | None = None  # tensors that forward and backward must read or write
     random: bool = False  # whether there is dropout or noise
     host_bound: bool = False  # whether a GPU would wait for launches, so that the host is timed
+    whole_model: bool = False
+    fewest_rounds: int = 7
 
     def inputs_for(self, contender: Contender) -> tuple[Tensor, ...]:
         if not contender.overwrites:

@@ -16,6 +16,7 @@ import torch
 import fourier_act as fa
 from fourier_act import backends
 from fourier_act.backends import cpu
+from fourier_act.ops.blocks import products
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", torch.cuda.current_device()) if GPU else torch.device("cpu")
@@ -37,6 +38,18 @@ def _batch() -> int:
 
 BATCH = _batch()
 SHAPE = (BATCH, TOKENS, WIDTH)
+
+
+def takes_onednn(dtype: torch.dtype) -> bool:
+    """Whether the blocks have a faster matrix product than PyTorch's default."""
+    return not GPU and dtype == torch.float32 and products.ONEDNN_IS_FASTER
+
+
+def _processor() -> str:
+    """With its family and model, since a cloud gives several generations one name."""
+    found = cpuinfo.get_cpu_info()
+    details = [f"{key} {found[key]}" for key in ("family", "model") if key in found]
+    return ", ".join([found.get("brand_raw") or platform.machine(), *details])
 
 
 def label(shape: tuple[int, ...]) -> str:
@@ -61,7 +74,7 @@ def fused_backends() -> tuple[str, ...]:
 
 @cache
 def facts() -> dict[str, str]:
-    processor = cpuinfo.get_cpu_info().get("brand_raw") or platform.machine()
+    processor = _processor()
     versions = {"fourier-act": fa.__version__, "torch": torch.__version__}
     if GPU:
         hardware = torch.cuda.get_device_name(DEVICE)

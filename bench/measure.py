@@ -1,6 +1,7 @@
 """Checks a case, times it and weighs it."""
 
 import os
+import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -59,10 +60,23 @@ def measure(build: Callable[[], Case], seconds: float, settings: Settings) -> li
             contender.backend,
             _moved_bytes(case, contender),
             *memory.kept_for_backward(case, contender),
-            memory.peak_of_step(case, contender) if contender.optimizer else None,
+            memory.peak_of_step(case, contender)
+            if case.whole_model or contender.optimizer
+            else None,
         )
         for contender, samples in zip(case.contenders, timed, strict=True)
     ]
+
+
+def weigh(case: Case) -> list[Measurement]:
+    """Each contender's peak, from one step. Its time includes the profiler's."""
+    found = []
+    for contender in case.contenders:
+        start = time.perf_counter()
+        peak = memory.peak_of_step(case, contender)
+        samples = {"both": [time.perf_counter() - start]}
+        found.append(Measurement(contender.name, samples, contender.backend, peak_bytes=peak))
+    return found
 
 
 def measure_under(

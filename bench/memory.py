@@ -1,5 +1,6 @@
 """What a contender keeps for backward, and the peak of a training step."""
 
+from collections.abc import Callable
 from itertools import accumulate
 
 import torch
@@ -8,7 +9,6 @@ from torch.profiler import ProfilerActivity, profile
 
 from bench import machine
 from bench.case import Case, Contender
-from bench.timing import step
 
 
 def kept_for_backward(case: Case, contender: Contender) -> tuple[int, int]:
@@ -31,23 +31,34 @@ def kept_for_backward(case: Case, contender: Contender) -> tuple[int, int]:
 
 
 def peak_of_step(case: Case, contender: Contender) -> int:
-    """Bytes in tensors at the highest point: batch, weights and the optimiser's state included."""
-    states = contender.optimizer.state.values() if contender.optimizer else ()
-    held = [*case.inputs, *contender.parameters, *(t for state in states for t in state.values())]
+    """The most bytes that both passes add to the batch, the weights and their gradients."""
+    for parameter in contender.parameters:
+        if parameter.requires_grad and torch.is_grad_enabled():
+            parameter.grad = torch.zeros_like(parameter)
+
+    def run() -> None:
+        output = contender.call(*case.inputs)
+        if output.requires_grad:
+            output.backward(case.upstream)
+
     with contender.running():
-        return sum(tensor.nbytes for tensor in held) + _allocated_in_step(case, contender)
+        peak = _on_gpu(run) if machine.GPU else _on_cpu(run)
+    case.clear_gradients(contender)
+    return peak
 
 
-def _allocated_in_step(case: Case, contender: Contender) -> int:
-    if machine.GPU:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        step(case, contender)
-        return torch.cuda.max_memory_allocated() - before
+def _on_gpu(run: Callable[[], None]) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def _on_cpu(run: Callable[[], None]) -> int:
     with profile(
         activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True
     ) as profiler:
-        step(case, contender)
+        run()
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     return int(max(accumulate(event.nbytes() for event in events)))

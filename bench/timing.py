@@ -13,7 +13,7 @@ from bench import machine
 from bench.case import Case, Contender
 
 PASSES = ("forward", "backward", "both")
-FEWEST_ROUNDS, MOST_ROUNDS = 7, 25
+MOST_ROUNDS = 25
 # A step that takes longer than this does not notice what the one before left in the caches.
 LONG_STEP = 0.05
 # A GPU spins for this many cycles, about a millisecond, while the host queues a step. Otherwise the
@@ -68,7 +68,7 @@ def interleave(case: Case, seconds: float, effort: float) -> list[dict[str, list
     """Each contender's samples of each pass, from about `seconds * effort` of running it."""
     estimates = {contender: _warm_up(case, contender) for contender in case.contenders}
     affordable = seconds / statistics.mean(estimates.values())
-    rounds = max(2, round(effort * min(max(affordable, FEWEST_ROUNDS), MOST_ROUNDS)))
+    rounds = max(2, round(effort * min(max(affordable, case.fewest_rounds), MOST_ROUNDS)))
     samples: dict[Contender, list[tuple[float, ...]]] = {each: [] for each in case.contenders}
     order, shuffle = list(case.contenders), random.Random(0).shuffle
     gc.collect()

@@ -20,6 +20,7 @@ OURS, PEER, FLOOR = "fourier-act", "PyTorch", "nn.ReLU"
 NAMES = sorted(set(fa.ELEMENTWISE_ACTIVATIONS) - {"fourier"})
 # One does nothing, and the other is mostly a matrix product.
 OUTSIDE_THE_MEANS = ("identity", "maxout")
+MEAN_WITH_AVX512, MEAN_OTHERWISE = {"float32": 3.3, "bfloat16": 3.7}, 2.7
 IMPORT = """
 import time, torch
 start = time.perf_counter()
@@ -93,8 +94,10 @@ def _targets(dtype: str, speed_ups: dict[str, float]) -> list[Target]:
     counted = {name: n for name, n in speed_ups.items() if name not in OUTSIDE_THE_MEANS}
     targets = []
     if counted:
+        wide = machine.facts()["instruction set"].startswith("avx512")
+        goal = MEAN_WITH_AVX512[dtype] if wide else MEAN_OTHERWISE
         mean = statistics.geometric_mean(counted.values())
-        targets.append(target(f"speed-up, geometric mean of {len(counted)}", mean, at_least=2.5))
+        targets.append(target(f"speed-up, geometric mean of {len(counted)}", mean, at_least=goal))
     worst = min(speed_ups, key=speed_ups.__getitem__)
     targets.append(target(f"smallest speed-up: {worst}", speed_ups[worst], at_least=0.95))
     for name, speed_up in counted.items():

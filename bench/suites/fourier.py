@@ -88,7 +88,7 @@ def _targets(outcome: Outcome, row: Row, case: str) -> list[Target]:
     kept = outcome[OURS].measured.kept_tensors
     return [
         target("speed-up over torch.compile", ratio(compiled(PLAIN), OURS), at_least=6),
-        target("speed-up over nn.GELU", ratio("nn.GELU", OURS), at_least=1.5),
+        target("speed-up over nn.GELU", ratio("nn.GELU", OURS), at_least=2),
         target("input-size tensors kept", kept, at_most=1, unit="", device=None),
     ]
 

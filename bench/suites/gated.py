@@ -31,12 +31,14 @@ if machine.GPU:
 class Gate(nn.Module):
     """Takes gate and up, or the one projection whose halves they are."""
 
-    def __init__(self, function: Callable[[Tensor, Tensor], Tensor]) -> None:
+    def __init__(self, function: Callable[..., Tensor], takes_packed: bool = False) -> None:
         super().__init__()
-        self.function = function
+        self.function, self.takes_packed = function, takes_packed
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        return self.function(*(inputs if len(inputs) == 2 else inputs[0].chunk(2, -1)))
+        if len(inputs) == 1 and not self.takes_packed:
+            inputs = inputs[0].chunk(2, -1)
+        return self.function(*inputs)
 
 
 def _peer(activation: str) -> str:
@@ -57,7 +59,8 @@ def build(
 ) -> Case:
     shapes = [(*shape[:-1], 2 * shape[-1])] if layout == "packed" else [shape, shape]
     inputs = tuple(normal(each, dtype).requires_grad_() for each in shapes)
-    contenders = ours(OURS, Gate(partial(fa.functional.gated, activation=activation)), "gate")
+    fused = Gate(partial(fa.functional.gated, activation=activation), takes_packed=True)
+    contenders = ours(OURS, fused, "gate")
     # It would first copy the halves of a packed projection.
     if machine.GPU and layout == "separate" and importlib.util.find_spec("liger_kernel"):
         contenders.append(_liger(activation))

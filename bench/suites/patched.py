@@ -1,23 +1,44 @@
-"""A full fine-tuning step of four real models, before and after `fa.patch(model)`."""
+"""Whole models before and after `fa.patch(model)`: training, LoRA, inference and generation."""
 
-import copy
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 import torch
-from torch import Tensor, nn
 
 import fourier_act as fa
-from bench import machine, pretrained
-from bench.case import Case, Contender, compiled
+from bench import machine, models
+from bench.case import DEFAULT_PRODUCTS, Case, Contender, compiled
 from bench.measure import Record, Settings, measure
-from bench.pretrained import SOURCES, Task
-from bench.results import Outcome, Report, Table, Target, detailed, memory_bars, time_bars
+from bench.models import CHECKPOINTED, LLAMA, PATCHED, RECOMPUTING, UNPATCHED, VIT
+from bench.results import Outcome, Report, Table, Target, digits, megabytes, memory_bars, time_bars
 
-SECONDS = 2.0
-BATCH = 16 if machine.GPU else 1
-BEFORE, AFTER = "unpatched", "patched"
+SECONDS, FEWEST_ROUNDS = 4.0, 5
+ON_DEFAULT_PRODUCTS = f"{PATCHED}, {DEFAULT_PRODUCTS}"
+
+
+class Job(NamedTuple):
+    model: str
+    work: str  # training, LoRA, inference or generation
+    batch: int
+    tokens: int = machine.TOKENS
+
+    def __str__(self) -> str:
+        return f"{self.model}, {self.work}, {self.batch}x{self.tokens}"
+
+    @property
+    def trains(self) -> bool:
+        return self.work in ("training", "LoRA")
+
+
+JOBS = [
+    Job(VIT, "training", 16),
+    Job(VIT, "inference", 16),
+    Job(LLAMA, "training", 2, 512),
+    Job(LLAMA, "LoRA", 2, 512),
+    Job(LLAMA, "generation", 1, 4),
+]
+TASKS = {"inference": models.Inference, "generation": models.Generation}
 
 
 class BlockwiseCompiled(Contender):
@@ -28,73 +49,83 @@ class BlockwiseCompiled(Contender):
         return self.module
 
 
-def _twin(task: Task) -> Task:
-    """With the same parameter objects, so that one optimiser serves all contenders."""
-    return copy.deepcopy(task, {id(each): each for each in task.parameters()})
+def build(job: Job, dtype: torch.dtype) -> Case:
+    task = models.load(job.model, dtype)
+    inputs = models.batch(job.model, task, job.batch, job.tokens)
+    if job.work == "LoRA":
+        models.add_lora(task)
+    task = TASKS.get(job.work, type(task))(task.model).train(job.trains)
+    trained = [each for each in task.parameters() if each.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=1e-6, fused=True) if job.trains else None
 
+    def contender(form: str, name: str = "", kind: type = Contender, **more: Any) -> Any:
+        backend = fa.backend_for(machine.DEVICE) if form in (PATCHED, RECOMPUTING) else None
+        module = models.in_form(form, task)
+        return kind(name or form, module, "same", backend, optimizer=optimizer, **more)
 
-def build(task: Task, blocks: str | None, batch: tuple[Tensor, Tensor]) -> Case:
-    task.to(machine.DEVICE)
-    inputs = tuple(each.to(machine.DEVICE) for each in batch)
-    optimizer = torch.optim.AdamW(task.parameters(), lr=1e-6, fused=True)
-    contenders = []
-    for name, backend in ((BEFORE, None), (AFTER, fa.backend_for(machine.DEVICE))):
-        eager = _twin(task)
-        if backend:
-            fa.patch(eager.model)
-            with torch.no_grad():
-                torch.testing.assert_close(eager(*inputs), task(*inputs), rtol=1e-4, atol=1e-5)
-        other = _twin(eager.train())
-        repeated = other.model.get_submodule(blocks) if blocks else nn.ModuleList()
-        for block in repeated.children():
+    contenders = [contender(UNPATCHED), contender(PATCHED)]
+    if machine.takes_onednn(dtype):
+        contenders.append(contender(PATCHED, ON_DEFAULT_PRODUCTS, default_products=True))
+    if job.trains:
+        contenders += [contender(CHECKPOINTED), contender(RECOMPUTING)]
+    for form in (UNPATCHED, PATCHED) if job.work != "generation" else ():
+        contenders.append(contender(form, compiled(form), BlockwiseCompiled, compiled=True))
+        for block in models.repeated_blocks(contenders[-1].module):
             block.compile(fullgraph=True, dynamic=False)
-        kind = BlockwiseCompiled if blocks else Contender
-        # No two are compared again: some true gradients are zero, and come out as rounding noise.
-        contenders += [
-            Contender(name, eager, name, backend, optimizer=optimizer),
-            kind(compiled(name), other, compiled(name), backend, True, optimizer=optimizer),
-        ]
-    one = torch.ones((), device=machine.DEVICE)
-    return Case(contenders, inputs, one, torch.float32, elements=1)
+    one = torch.ones((), device=machine.DEVICE, dtype=dtype)
+    return Case(contenders, inputs, one, dtype, 1, whole_model=True, fewest_rounds=FEWEST_ROUNDS)
 
 
-@pytest.mark.parametrize("model", SOURCES)
-def bench_patched(record: Record, settings: Settings, model: str) -> None:
-    source = SOURCES[model]
-    task = pretrained.load(source)
-    batch = pretrained.examples(source, task, BATCH, machine.TOKENS)
-    record(measure(partial(build, task, source.blocks, batch), SECONDS, settings))
+@pytest.mark.parametrize("dtype", machine.PRODUCT_DTYPES)
+@pytest.mark.parametrize("job", JOBS, ids=lambda job: f"{job.model}-{job.work}")
+def bench_patched(record: Record, settings: Settings, job: Job, dtype: str) -> None:
+    with torch.set_grad_enabled(job.trains):
+        record(measure(partial(build, job, machine.DTYPES[dtype]), SECONDS, settings))
 
 
 def _table(title: str, outcome: Outcome) -> Table:
-    """Without the count of kept tensors, which here have many sizes."""
-    _, header, rows = detailed(title, outcome, BEFORE)
-    shown = [index for index, column in enumerate(header) if column != "Kept, tensors"]
-    header, *rows = ([row[index] for index in shown] for row in (header, *rows))
-    return Table(title, header, rows)
+    rows = [
+        (
+            entry.measured.name,
+            entry.shown(),
+            digits(outcome[UNPATCHED].time() / entry.time()),
+            megabytes(entry.measured.kept_bytes or None),
+            megabytes(entry.measured.peak_bytes),
+        )
+        for entry in outcome.entries
+    ]
+    return Table(title, ("Form", "Time, ms", "Speed-up", "Kept, MB", "Peak, MB"), rows)
+
+
+def _targets(case: str, job: Job, dtype: str, outcome: Outcome) -> list[Target]:
+    fast = machine.takes_onednn(machine.DTYPES[dtype])
+    goals = {PATCHED: 1.45 if fast else 1.03, RECOMPUTING: 1.25 if fast else 0.9}
+    if job.work == "generation":
+        goals = {PATCHED: 1}
+    return [
+        Target(case, f"speed-up, {form}", outcome.ratio(UNPATCHED, form), at_least=goal)
+        for form, goal in goals.items()
+        if outcome.get(form) and job.work != "LoRA"
+    ]
 
 
 def report(outcomes: list[Outcome]) -> Report:
     found = Report(
-        "Real models, before and after a plain patch",
-        f"Batch {BATCH} of {machine.TOKENS} tokens or 224x224 pixels, float32, with the AdamW "
-        "update. In a transformer the repeated block is compiled, and the rest stays eager",
+        "Whole models, before and after a plain patch",
+        "A training or LoRA step includes the AdamW update, and generation makes "
+        f"{models.Generation.TOKENS} tokens. A compiled form has its repeated block compiled. "
+        "The peak leaves out the weights, their gradients and the optimiser's state. Neither "
+        "model has dropout, so a gain comes from the activation and the tiles, and from the "
+        f'products only as far as it is lost in a row "{ON_DEFAULT_PRODUCTS}"',
     )
     for outcome in outcomes:
-        model = outcome.parameters["model"]
-        if outcome.get(AFTER) is None:  # Only the default backend is timed.
+        job, dtype = outcome.parameters["job"], outcome.parameters["dtype"]
+        case = f"{job}, {dtype}"
+        if outcome.get(PATCHED) is None:  # Only the default backend is timed.
             continue
-        found.tables.append(_table(SOURCES[model].name, outcome))
-        found.panels[f"Step time, {model}"] = time_bars(outcome.entries, outcome[BEFORE])
-        found.panels[f"Peak memory, {model}"] = memory_bars(outcome.entries, "peak_bytes")
-        for mode, named in (("eager", str), ("compiled", compiled)):
-            ratio = outcome.ratio(named(AFTER), named(BEFORE))
-            what = f"{mode} step time / {BEFORE}"
-            found.targets.append(Target(model, what, ratio, at_most=1.03, device=None))
-        before, after = (outcome[name].measured.kept_bytes for name in (BEFORE, AFTER))
-        if SOURCES[model].blocks and before and after:
-            fewer = 100 * (1 - after / before)
-            found.targets.append(
-                Target(model, "fewer bytes kept", fewer, 20, unit="%", device=None)
-            )
+        found.tables.append(_table(case, outcome))
+        found.targets += _targets(case, job, dtype, outcome)
+        if job.work == "training":
+            found.panels[f"Step time, {case}"] = time_bars(outcome.entries, outcome[UNPATCHED])
+            found.panels[f"Peak memory, {case}"] = memory_bars(outcome.entries, "peak_bytes")
     return found

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 import fourier_act as fa
 from bench import machine, plain
-from bench.case import Case, compiled, normal, ours, peers
+from bench.case import Case, Contender, normal, ours
 from bench.measure import Record, Settings, measure
-from bench.results import Outcome, Report, Table, digits, milliseconds
+from bench.results import Outcome, Report, Table, Target, digits, milliseconds
 from bench.suites import catalogue
 from bench.suites.gated import Gate
 from fourier_act.backends import cpu
@@ -25,6 +25,7 @@ from fourier_act.backends import cpu
 pytestmark = pytest.mark.skipif(machine.GPU, reason="the sweep is for the CPU: pass --cpu")
 
 SECONDS, CASES_EACH, WORST = 0.015, 6, 20
+LEAST = 0.67
 OURS, PEER = catalogue.OURS, catalogue.PEER
 ACTIVATIONS = ["fourier", *(name for name in catalogue.NAMES if name != "maxout")]
 # Their matrix products are PyTorch's, and take most of their time.
@@ -146,7 +147,7 @@ def build(corner: Corner) -> Case:
         module, twin = _block(corner, shape[-1], dtype)
     through_compile = corner.interface == "compiled" and corner.subject != "identity"
     contenders = ours(OURS, module, "same", compiled=through_compile)
-    contenders += peers(PEER, twin, "same")[: 1 + through_compile]
+    contenders.append(Contender(PEER, twin, "same", compiled=through_compile))
     arranged = LAYOUTS[corner.layout][0]
     inputs = [arranged(normal(shape, dtype)) for _ in range(1 + (corner.subject == "gated"))]
     upstream = torch.randn_like(inputs[0])
@@ -160,6 +161,8 @@ def build(corner: Corner) -> Case:
 
 @pytest.mark.parametrize("corner", corners(), ids=str)
 def bench_corner(record: Record, settings: Settings, corner: Corner) -> None:
+    if corner.interface == "compiled" and not settings.compile:
+        pytest.skip("both contenders are compiled")
     threads = torch.get_num_threads()
     torch.set_num_threads(min(threads, corner.threads))
     try:
@@ -173,7 +176,7 @@ def bench_corner(record: Record, settings: Settings, corner: Corner) -> None:
 
 
 def _speed_up(outcome: Outcome) -> float:
-    return outcome.best(PEER).time() / outcome[OURS].time()
+    return outcome[PEER].time() / outcome[OURS].time()
 
 
 def _summary(outcomes: list[Outcome]) -> Table:
@@ -192,23 +195,27 @@ def _summary(outcomes: list[Outcome]) -> Table:
 def _ranking(title: str, outcomes: list[Outcome]) -> Table:
     rows = []
     for outcome in sorted(outcomes, key=_speed_up)[:WORST]:
-        peer = outcome.best(PEER)
-        times = (milliseconds(entry.time()) for entry in (outcome[OURS], peer))
-        form = "compiled" if peer is outcome.get(compiled(PEER)) else "eager"
-        rows.append((outcome.name, *times, form, digits(_speed_up(outcome))))
-    return Table(title, ("Case", "Ours, ms", "Peer, ms", "Peer", "Speed-up"), rows)
+        times = (milliseconds(outcome[name].time()) for name in (OURS, PEER))
+        rows.append((outcome.name, *times, digits(_speed_up(outcome))))
+    return Table(title, ("Case", "Ours, ms", "Peer, ms", "Speed-up"), rows)
 
 
 def report(outcomes: list[Outcome]) -> Report:
     sizes = ", ".join(f"{name} is {machine.label(shape)}" for name, shape in SHAPES.items())
+    speed_ups = [_speed_up(outcome) for outcome in outcomes]
+    slow = sum(each < LEAST for each in speed_ups)
     tokens = [each for each in outcomes if each.parameters["corner"].size == "token"]
     return Report(
         "The sweep for slow corners",
-        f"Speed-up over the best peer in {len(outcomes)} cases, each named by its "
+        f"Speed-up over PyTorch, compiled where ours is, in {len(outcomes)} cases, each named by its "
         f"{', '.join(Corner._fields).replace('_', ' ')}. Of the sizes, {sizes}",
         [
             _summary(outcomes),
             _ranking("The worst cases, one token apart", [o for o in outcomes if o not in tokens]),
             _ranking("The worst cases of one token, where Python is the cost", tokens),
+        ],
+        [
+            Target("The sweep", "smallest speed-up", min(speed_ups), at_least=LEAST),
+            Target("The sweep", f"cases under {LEAST}x", slow, at_most=0, unit=""),
         ],
     )

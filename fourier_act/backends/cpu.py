@@ -69,7 +69,7 @@ def load(device: torch.device, functor: str, dtype: torch.dtype) -> Backend:
         raise BackendUnavailable(f"it takes CPU tensors, and x is on {device}")
     library = _library()
     if functor not in FUNCTORS or FUNCTORS[functor].definition.built_in:
-        return Fused("cpu", library.run, library.run)
+        return Fused("cpu", library.run, library.run, strided_rows=True)
 
     def entry(target: str) -> int:
         return cpu_compiler.entry_point(FUNCTORS[functor], target)
@@ -78,4 +78,4 @@ def load(device: torch.device, functor: str, dtype: torch.dtype) -> Backend:
         library.run_with(entry, *arguments)
 
     entry(_target(dtype))  # so that a missing compiler is found out now
-    return Fused("cpu", run, run)
+    return Fused("cpu", run, run, strided_rows=True)
