@@ -207,8 +207,9 @@ def report(outcomes: list[Outcome]) -> Report:
     tokens = [each for each in outcomes if each.parameters["corner"].size == "token"]
     return Report(
         "The sweep for slow corners",
-        f"Speed-up over PyTorch, compiled where ours is, in {len(outcomes)} cases, each named by its "
-        f"{', '.join(Corner._fields).replace('_', ' ')}. Of the sizes, {sizes}",
+        f"Speed-up over PyTorch, compiled where ours is, in {len(outcomes)} cases, "
+        f"each named by its {', '.join(Corner._fields).replace('_', ' ')}. "
+        f"Of the sizes, {sizes}",
         [
             _summary(outcomes),
             _ranking("The worst cases, one token apart", [o for o in outcomes if o not in tokens]),

@@ -74,7 +74,7 @@ def get_ffn(
     keys = {key: block_arguments.pop(key) for key in given}
     selection = select(config_or_name, keys)
     dim = checked_integer("intermediate_size", intermediate_size, low=1)
-    placement = {name: block_arguments.get(name) for name in ("device", "dtype")}
+    placement: dict[str, Any] = {name: block_arguments.get(name) for name in ("device", "dtype")}
     block = GatedFFN if selection.name in GLU_VARIANTS else FeedForward
     name = GATES.get(selection.name, selection.name)
     activation = build(name, dim, **_arguments(selection), **placement)

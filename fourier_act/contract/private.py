@@ -78,7 +78,7 @@ def jagged_details(x: Tensor) -> tuple[int, int | None, int | None]:
 count_dispatch_modes: Callable[[], int] = _either(_native, "_len_torch_dispatch_stack", lambda: 1)
 _in_func_transform = _either(_native, "_are_functorch_transforms_active", lambda: True)
 _dual = forward_ad if _has(forward_ad, "_current_level") else SimpleNamespace(_current_level=0)
-_is_tracing = torch.jit.is_tracing  # type: ignore[attr-defined]
+_is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
 def _exporting_flag() -> bool:

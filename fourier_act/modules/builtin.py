@@ -7,6 +7,7 @@ small for a kernel to make up for our cost in Python.
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,8 @@ from torch.nn import functional
 
 from fourier_act.backends import requested
 from fourier_act.contract.op import COMPUTE_DTYPE
-from fourier_act.contract.private import exporting
+from fourier_act.contract.private import exporting, is_to_local
+from fourier_act.ops.dispatch import ORDINARY_TYPES
 
 _WIDE = (torch.float32, torch.float64)
 # The most elements that count as small, for a formula with an exponential and for one without.
@@ -28,6 +30,8 @@ class Builtin:
     small: int = _FEW
     at_any_size: Collection[torch.dtype] = ()
     trains: bool = True
+    # Of x, the channels' axis and the learnable arguments: whether the operator takes them.
+    takes: Callable[..., bool] | None = None
 
     def serves(self, x: object) -> bool:
         """Never for a backend asked for by name. Under torch.compile the router chooses."""
@@ -55,6 +59,16 @@ def _relu(x: Tensor) -> Tensor:
     return torch.relu(x) if x.dtype in _WIDE else torch.threshold(x, 0, 0)  # which keeps its input
 
 
+def prelu_takes(x: Tensor, axis: int, weight: Any) -> bool:
+    if type(weight) not in ORDINARY_TYPES or weight.dtype is not x.dtype or not weight.is_cpu:
+        return False
+    shape = weight.shape
+    if shape != (1,) and not (axis in (1, 1 - x.dim()) and x.dim() > 1 and shape == (x.shape[1],)):
+        return False
+    # Autocast would round the result, and the router watches for one rank's shard.
+    return not (torch.is_autocast_enabled("cpu") or (x.requires_grad and is_to_local(x.grad_fn)))
+
+
 _at_memory_limit = partial(Builtin, small=_MANY, at_any_size=_WIDE)
 
 BUILTIN = {
@@ -66,6 +80,7 @@ BUILTIN = {
     "brelu": _at_memory_limit(lambda x, bound: functional.hardtanh(x, 0.0, bound)),
     "dis_relu": _at_memory_limit(lambda x, delta: torch.threshold(x, -delta, -delta)),
     "vrelu": Builtin(torch.abs, _MANY),
+    "prelu": Builtin(torch.prelu, takes=prelu_takes),
     "silu": Builtin(functional.silu),
     "elu": Builtin(functional.elu),
     "selu": Builtin(functional.selu),

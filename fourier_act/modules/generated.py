@@ -62,8 +62,10 @@ def _evaluate(
     for name, argument in definition.arguments.items():
         if name not in definition.learnable:
             values[name] = checked_argument(name, values[name], argument)
-    if _has_builtin(definition) and BUILTIN[definition.name].serves(x):
-        return BUILTIN[definition.name].operator(x, *values.values())
+    if _has_builtin(definition):
+        builtin = BUILTIN[definition.name]
+        if builtin.serves(x) and (not builtin.takes or builtin.takes(x, axis, *values.values())):
+            return builtin.operator(x, *values.values())
     columns, channels = [], None
     for name in definition.learnable:
         columns.append(_column(definition, name, values[name], x, axis))

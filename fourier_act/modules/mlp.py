@@ -4,6 +4,7 @@
 block that has these layers can call them.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -119,7 +120,10 @@ class _Pass(NamedTuple):
     seed: Tensor | None = None
 
 
-class _InTurn(NamedTuple):
+@dataclass
+class _InTurn:
+    """A dropout that has to be called, and the projection after it."""
+
     dropout: nn.Module
     projection: Layer
 
@@ -168,10 +172,11 @@ def _fused(
     if firsts is not None:
         _check_input(x, firsts[0])
     if firsts and ups and called is None and (ups[0] is None or ups[0].shape == firsts[0].shape):
+        operands = Operands._make((x, table, None, seed, *firsts, *ups, *(lasts or _ABSENT)))
         if lasts:
-            return block(op, Operands(x, table, None, seed, *firsts, *ups, *lasts), recompute)
+            return block(op, operands, recompute)
         if not recompute:
-            return last(block(op, Operands(x, table, None, seed, *firsts, *ups)))
+            return last(block(op, operands))
     if recompute:
         return _recomputed(x, first, up_proj, between, last)
 
@@ -209,5 +214,6 @@ def _recomputed(
         op = advanced(between.op, before // 2 if between.op.packed else before)
         return _fused(tile, first, up_proj, between._replace(op=op, seed=seed), last, False)
 
-    layers = first, up_proj, between.called, *(last if isinstance(last, _InTurn) else [last])
+    lasts = (last.dropout, last.projection) if isinstance(last, _InTurn) else (last,)
+    layers = first, up_proj, between.called, *lasts
     return in_tiles(on_tile, x, [layer for layer in layers if layer is not None])

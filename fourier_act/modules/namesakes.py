@@ -8,11 +8,9 @@ from torch import Tensor
 from fourier_act.catalogue import definitions, variants
 from fourier_act.contract.arguments import checked_argument, checked_choice, checked_integer
 from fourier_act.contract.op import Op
-from fourier_act.contract.private import is_to_local
 from fourier_act.modules.base import parameter
-from fourier_act.modules.builtin import BUILTIN, Builtin
+from fourier_act.modules.builtin import BUILTIN, prelu_takes
 from fourier_act.modules.elementwise import Elementwise, WithBuiltin
-from fourier_act.ops.dispatch import ORDINARY_TYPES
 
 __all__ = ["GELU", "Identity", "LeakyReLU", "PReLU", "Softplus"]
 
@@ -136,7 +134,7 @@ class PReLU(WithBuiltin):
     """
 
     definition = definitions.prelu
-    builtin = Builtin(torch.prelu)
+    builtin = BUILTIN["prelu"]
     weight: Tensor
 
     def __init__(
@@ -161,16 +159,9 @@ class PReLU(WithBuiltin):
         self._set_up({"weight": weight}, device, dtype, channels, axis, trainable)
 
     def _builtin_arguments(self, x: Tensor) -> list[Any] | None:
-        weight, channels = parameter(self, "weight"), self.channels
-        if type(weight) not in ORDINARY_TYPES or weight.dtype is not x.dtype or not weight.is_cpu:
-            return None
-        on_second_axis = x.dim() > 1 and self.axis in (1, 1 - x.dim()) and x.shape[1] == channels
-        fits = weight.shape == (channels or 1,) and (channels is None or on_second_axis)
-        # Autocast would round the result, and the router watches for one rank's shard.
-        is_plain = not (
-            torch.is_autocast_enabled("cpu") or (x.requires_grad and is_to_local(x.grad_fn))
-        )
-        return [weight] if fits and is_plain else None
+        weight = parameter(self, "weight")
+        fits = prelu_takes(x, self.axis, weight) and weight.shape[0] == (self.channels or 1)
+        return [weight] if fits else None
 
 
 class Identity(WithBuiltin):

@@ -50,7 +50,7 @@ def in_tiles(function: OnTile, x: Tensor, layers: Sequence[Layer]) -> Tensor:
             output: Tensor = torch.func.functional_call(owner, rerouted, (tile, before))
         return output
 
-    pieces = tiles.as_rows(x).split(rows)
+    pieces = torch.split(tiles.as_rows(x), rows)
     outputs = [checkpointed(run, tile, index * rows * width) for index, tile in enumerate(pieces)]
     # A copy, so as to be no view: changing one in place loses FSDP's hook.
     return torch.cat(outputs).view(*x.shape[:-1], -1).clone()

@@ -21,6 +21,8 @@ from fourier_act.toolchain import PACKAGE
 
 # Up to this many elements, the call of a registered operator costs more than any formula.
 SMALL = 16384
+# A longer series is slow to compile, and no faster than the kernel.
+MOST_PARAMETERS = 16
 
 
 def _digest() -> str:
@@ -64,7 +66,7 @@ def backend_for(
     formula = inlined.INLINED if inlined.takes(op) else dispatch.PLAIN
     # A size that may change counts as large, so that no size compiles again.
     if isinstance(elements, int) and elements <= SMALL:
-        return formula
+        return formula if table is None or table.shape[-1] <= MOST_PARAMETERS else kernel
     # Between matrix products there are no neighbours to fuse with.
     if in_block or up is not None or op.packed or op.functor not in FUNCTORS:
         return kernel

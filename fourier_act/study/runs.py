@@ -16,6 +16,7 @@ from pydantic import ValidationError
 
 from fourier_act.atomic import write_atomically
 from fourier_act.curves.curve import Curve
+from fourier_act.curves.files import write_curve
 from fourier_act.study.errors import StudyError
 from fourier_act.study.recipes import Record
 from fourier_act.study.settings import Settings
@@ -128,7 +129,7 @@ class Run:
         lines = "".join(f"{epoch.model_dump_json()}\n" for epoch in checkpoint.history)
         write_atomically(self.folder / METRICS, lines.encode())
         if curves := self.curves():
-            curves[-1].activation().save(self.folder / CURVE)
+            write_curve(self.folder / CURVE, curves[-1])
 
     def _write_tensors(self, name: str, state: State) -> None:
         content = io.BytesIO()

@@ -93,9 +93,7 @@ def test_values_and_gradients_far_out(kernels, case, dtype):
 
 
 @pytest.mark.parametrize("case", FAR_CASES, ids=str)
-def test_the_plain_formula_far_out_in_float32(request, case):
-    if case.name == "abs_relu":
-        request.applymarker(pytest.mark.xfail(reason="Tensor.mean's sum overflows", strict=True))
+def test_the_plain_formula_far_out_in_float32(case):
     module, x, grad, bounds = far_problem(case, torch.float32, torch.device("cpu"))
     assert_right_far_out(case, run_plain(module, x, grad), bounds, x)
 

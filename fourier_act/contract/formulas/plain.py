@@ -1,5 +1,7 @@
 """A whole call in standard operators: row statistics, functor, gate and dropout."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -15,9 +17,15 @@ from fourier_act.contract.op import (
 )
 
 
+def _mean(x: Tensor) -> Tensor:
+    """Of each row, also where the sum overflows."""
+    mean, scale = x.mean(-1, keepdim=True), 2.0**24
+    return torch.where(mean.abs() < math.inf, mean, (x / scale).mean(-1, keepdim=True) * scale)
+
+
 def _normalise_rows(op: Op, x: Tensor) -> Tensor:
     if op.rows == ROWS_CENTERED:
-        return x - op.centering * x.mean(-1, keepdim=True)
+        return x - op.centering * _mean(x)
     if x.shape[-1] == 0:
         return x
     low, high = x.amin(-1, keepdim=True), x.amax(-1, keepdim=True)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fourier_act.integrations.inspection.sandbox import unfused
 from fourier_act.integrations.inspection.tracing import Path
 from fourier_act.modules import mlp
-from fourier_act.modules.layers import dropout_rate, is_intercepted
+from fourier_act.modules.layers import Layer, dropout_rate, is_intercepted
 
 
 class Step(NamedTuple):
@@ -83,7 +83,7 @@ def _layer(module: nn.Module, path: Path) -> Any:
     return _find(module, path) if path else _unchanged
 
 
-def _after(dropouts: list[Any], last: mlp.Layer) -> mlp.Layer:
+def _after(dropouts: list[Any], last: Layer) -> Layer:
     def layers(x: Tensor) -> Tensor:
         for dropout in dropouts:
             x = mlp.apply_dropout(x, dropout)

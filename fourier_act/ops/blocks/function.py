@@ -32,8 +32,9 @@ class Block(torch.autograd.Function):
         backend, op, rows, recompute, is_sealed = settings
         operands, needs = Operands(*tensors), Operands(*ctx.needs_input_grad[1:])
         keep = operands.first_weight is not None and not recompute
+        kept: list[passes.Hidden] = []
         if is_sealed:
-            output, kept = sealed.forward(backend.name, op, operands), []
+            output = sealed.forward(backend.name, op, operands)
         else:
             output, kept = passes.forward(passes.checked(backend), op, operands, rows, keep)
         # Detached, so as to be no view: changing one in place is refused, or loses FSDP's hook.

@@ -176,7 +176,7 @@ def _backward(
     dx = dhidden if needs.x else None
     if dx is not None and first_weight is not None:
         total = input_gradient(as_rows(dx), first_weight)
-        if up_weight is not None:
+        if up_weight is not None and dup is not None:
             total = input_gradient(as_rows(dup), up_weight, total)
         dx = total.view(*dx.shape[:-1], first_weight.shape[1])
 

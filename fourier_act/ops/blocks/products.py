@@ -4,6 +4,8 @@ PyTorch's float32 products are MKL's, which uses AVX-512 only on Intel's process
 oneDNN that PyTorch also ships is over twice as fast.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -15,10 +17,12 @@ from fourier_act.ops.dispatch import ORDINARY_TYPES, in_memory
 # the product saves, and a product of few rows is limited by memory in any case.
 LEAST_ROWS, LEAST_MULTIPLICATIONS = 32, 2**25
 
+_MKL: Any = torch.backends.mkl
+_ONEDNN: Any = torch.backends.mkldnn
+
 
 def _onednn_is_faster() -> bool:
-    mkl, onednn = torch.backends.mkl.is_available(), torch.backends.mkldnn.is_available()
-    if not (mkl and onednn and private.onednn_linear):
+    if not (_MKL.is_available() and _ONEDNN.is_available() and private.onednn_linear):
         return False
     is_amd = torch.cpu.get_capabilities().get("sse4a", False)  # which only AMD's have
     return bool(is_amd) and torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -45,8 +49,8 @@ def _suits_onednn(*tensors: Tensor | None) -> bool:
         all(tensor.dtype is torch.float32 and tensor.is_cpu for tensor in given)
         and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given))
         and not (torch.is_autocast_enabled("cpu") or private.transforming())
-        and torch.backends.mkldnn.enabled
-        and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
+        and _ONEDNN.enabled
+        and _ONEDNN.matmul.fp32_precision in ("none", "ieee")
     )
 
 
@@ -70,7 +74,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return output
     # It reads a dense weight where it lies, transposed or not, and nothing else.
     weight = weight if weight.t().is_contiguous() else weight.contiguous()
-    return private.onednn_linear(x, weight, None if bias is None else bias.contiguous())
+    output = private.onednn_linear(x, weight, None if bias is None else bias.contiguous())
+    return output
 
 
 def input_gradient(grad: Tensor, weight: Tensor, total: Tensor | None = None) -> Tensor:

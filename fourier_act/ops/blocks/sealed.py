@@ -60,7 +60,7 @@ def _forward_shape(*arguments: Any) -> Tensor:
 def _backward_shapes(grad: Tensor, needs: list[bool], *arguments: Any) -> list[Tensor]:
     operands = Operands(*arguments[:_COUNT])
     # The last bias is not kept.
-    shapes = [*[None if t is None else t.shape for t in operands[:-1]], grad.shape[-1:]]
+    shapes = [*[() if t is None else t.shape for t in operands[:-1]], grad.shape[-1:]]
     dtypes = Operands(*[grad.dtype] * _COUNT)._replace(table=COMPUTE_DTYPE[grad.dtype])
     return [
         grad.new_empty(shape, dtype=dtype)
