@@ -39,9 +39,9 @@ class Inlined:
         if op.packed:
             return packed.joined_backward(self, op, x, table, seed, grad, wanted)
         if derived.is_arithmetic(op):
-            # With x made to depend on the gradient, Inductor keeps x and nothing computed from it.
-            # It would otherwise keep a mask of bytes, which on a CPU costs 30 times the formula.
-            x = torch.where(grad != grad, grad, x)
+            # Inductor would keep a mask of bytes, which on a CPU costs 30 times the formula. With x
+            # made to depend on the gradient, it keeps x, and later drops this choice.
+            x = torch.where(x.new_ones((), dtype=torch.bool), x, grad)
         dtype, x = x.dtype, x.to(COMPUTE_DTYPE[x.dtype])
         grad, columns = grad.to(x.dtype), columns_of(op, x, table)
         value = derived.value(op, x, columns)

@@ -36,7 +36,7 @@ class Activation(private.KeepsFloat32):
         if x is ...:  # type: ignore[comparison-overlap]
             return self
         op, table = self.bind()
-        return activate(op, x, table)
+        return activate(op, x, table, None, None)
 
     def reset_parameters(self) -> None:
         """Return to the starting curve."""

@@ -14,7 +14,7 @@ from fourier_act.contract.arguments import (
     checked_integer,
 )
 from fourier_act.modules import lookup
-from fourier_act.modules.layers import check_activation
+from fourier_act.modules.layers import check_activation, submodules
 from fourier_act.modules.mlp import feed_forward, gated_feed_forward
 
 __all__ = ["FeedForward", "GatedFFN", "make_gated_ffn"]
@@ -56,7 +56,8 @@ class FeedForward(nn.Module):
         self.fc2 = parts.projection(self.intermediate_size, self.hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        return feed_forward(x, self.fc1, self.act, self.fc2, self.drop, recompute=self.recompute)
+        fc1, act, fc2, drop = submodules(self, "fc1", "act", "fc2", "drop")
+        return feed_forward(x, fc1, act, fc2, drop, recompute=self.recompute)
 
 
 class GatedFFN(nn.Module):
@@ -92,7 +93,7 @@ class GatedFFN(nn.Module):
         self.drop = drop
 
     def forward(self, x: Tensor) -> Tensor:
-        layers = self.gate_proj, self.up_proj, self.act_fn, self.down_proj, self.drop
+        layers = submodules(self, "gate_proj", "up_proj", "act_fn", "down_proj", "drop")
         return gated_feed_forward(x, *layers, recompute=self.recompute)
 
 

@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from fourier_act.backends import requested
 from fourier_act.contract.op import COMPUTE_DTYPE
-from fourier_act.contract.private import exporting, is_to_local
+from fourier_act.contract.private import is_to_local
 from fourier_act.ops.dispatch import ORDINARY_TYPES
 
 _WIDE = (torch.float32, torch.float64)
@@ -34,25 +34,20 @@ class Builtin:
     takes: Callable[..., bool] | None = None
 
     def serves(self, x: object) -> bool:
-        """Never for a backend asked for by name. Under torch.compile the router chooses."""
+        """Never for a backend asked for by name. Not to be asked under torch.compile."""
         if not isinstance(x, Tensor) or requested.name:
             return False
-        if x.dtype in self.at_any_size:
-            return self.operator is _unchanged or not is_dynamo_compiling() or exporting()
-        return (
+        dtype = x.dtype
+        return dtype in self.at_any_size or (
             not is_dynamo_compiling()
             and type(x) is Tensor
             and x.is_cpu
-            and x.dtype in COMPUTE_DTYPE
+            and dtype in COMPUTE_DTYPE
             and not x.is_nested
             and type(size := x.numel()) is int  # which under torch.jit.trace it is not
             and size <= self.small
             and (self.trains or not x.requires_grad)
         )
-
-
-def _unchanged(x: Tensor) -> Tensor:
-    return x
 
 
 def _relu(x: Tensor) -> Tensor:
@@ -72,7 +67,7 @@ def prelu_takes(x: Tensor, axis: int, weight: Any) -> bool:
 _at_memory_limit = partial(Builtin, small=_MANY, at_any_size=_WIDE)
 
 BUILTIN = {
-    "identity": Builtin(_unchanged, at_any_size=COMPUTE_DTYPE),
+    "identity": Builtin(lambda x: x, at_any_size=COMPUTE_DTYPE),
     "relu": _at_memory_limit(_relu),
     "relu6": _at_memory_limit(functional.relu6),
     "leaky_relu": _at_memory_limit(functional.leaky_relu),

@@ -4,10 +4,12 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fourier_act.catalogue.definition import Definition
 from fourier_act.contract.arguments import checked_argument, checked_flag, checked_integer
 from fourier_act.contract.op import ROWS_CENTERED, Op
+from fourier_act.contract.private import exporting
 from fourier_act.modules.base import Activation, check_shape, parameter
 from fourier_act.modules.builtin import Builtin
 from fourier_act.modules.tables import table_of
@@ -31,7 +33,9 @@ class Elementwise(Activation):
     """An activation that a definition gives."""
 
     definition: ClassVar[Definition]
-    _constant_op: ClassVar[Op | None] = None  # if no argument and no mode can change it
+    # The Op if only the channels' axis can change it, and all of `bind` if nothing can.
+    _constant_op: ClassVar[Op | None] = None
+    _constant_binding: ClassVar[tuple[Op, None] | None] = None
     channels: int | None = None
     axis = -1
     _placed: Tensor
@@ -40,7 +44,8 @@ class Elementwise(Activation):
         definition = getattr(cls, "definition", None)
         if definition is not None:
             varies = definition.constants or definition.centering or definition.noisy
-            cls._constant_op = None if varies else Op(definition.functor.name)
+            cls._constant_op = op = None if varies else Op(definition.functor.name)
+            cls._constant_binding = (op, None) if op and not definition.learnable else None
 
     def _set_up(
         self,
@@ -77,19 +82,23 @@ class Elementwise(Activation):
                 getattr(self, name).fill_(start)
 
     def bind(self) -> tuple[Op, Tensor | None]:
+        if binding := self._constant_binding:
+            return binding
         definition, op = self.definition, self._constant_op
-        noisy = definition.noisy and self.training
-        if op is None or (definition.learnable and self.axis != op.axis):
+        learnable, noisy = definition.learnable, definition.noisy and self.training
+        if op is None or (learnable and self.axis != -1):
             op = op_of(definition, self.__dict__, self.axis, noisy)
-        if not (definition.learnable or noisy):
+        if not (learnable or noisy):
             return op, None
-        columns, channels = [], self.channels
-        for name in definition.learnable:
-            columns.append(parameter(self, name))
-            check_shape(name, columns[-1], (channels or 1,))
+        channels = self.channels
+        columns, shape = [], (channels or 1,)
+        for name in learnable:
+            columns.append(column := parameter(self, name))
+            check_shape(name, column, shape)
         if noisy:
-            columns.append(uniform(1, columns[0] if columns else self._placed))
-        return op, table_of(columns, channels)
+            draw = uniform(1, columns[0] if columns else self._placed)
+            columns.append(draw.expand(shape))
+        return op, table_of(columns, channels is not None)
 
     def extra_repr(self) -> str:
         shown: dict[str, object] = {}
@@ -106,11 +115,18 @@ class WithBuiltin(Elementwise):
     """Alone, it may call PyTorch's operator. In a gate or a block it is fused like the others."""
 
     builtin: ClassVar[Builtin]
+    _takes_only_x: ClassVar[bool]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls._takes_only_x = not cls.definition.arguments
 
     def forward(self, x: Tensor = ..., inplace: bool = False) -> Tensor:  # type: ignore[assignment]
+        if is_dynamo_compiling() and not exporting():  # The router chooses, and with fewer guards.
+            return Activation.forward(self, x, False)
         builtin = self.builtin
         if builtin.serves(x):
-            if not self.definition.arguments:
+            if self._takes_only_x:
                 return builtin.operator(x)
             arguments = self._builtin_arguments(x)
             if arguments is not None:

@@ -5,15 +5,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fourier_act.catalogue.definition import Definition
 from fourier_act.codegen import signatures
 from fourier_act.contract.arguments import checked_argument, checked_flag, checked_integer
 from fourier_act.contract.checks import check_floating
 from fourier_act.contract.op import COMPUTE_DTYPE, Op
+from fourier_act.contract.private import exporting
 from fourier_act.modules.builtin import BUILTIN
 from fourier_act.modules.elementwise import Elementwise, WithBuiltin, check_shared, op_of
-from fourier_act.modules.tables import table_of
+from fourier_act.modules.tables import spread, table_of
 from fourier_act.ops import proxies
 from fourier_act.ops.distributed import uniform
 from fourier_act.ops.router import activate
@@ -62,7 +64,7 @@ def _evaluate(
     for name, argument in definition.arguments.items():
         if name not in definition.learnable:
             values[name] = checked_argument(name, values[name], argument)
-    if _has_builtin(definition):
+    if (not is_dynamo_compiling() or exporting()) and _has_builtin(definition):
         builtin = BUILTIN[definition.name]
         if builtin.serves(x) and (not builtin.takes or builtin.takes(x, axis, *values.values())):
             return builtin.operator(x, *values.values())
@@ -75,7 +77,10 @@ def _evaluate(
         dtype = COMPUTE_DTYPE[x.dtype]
         like = columns[0] if columns else torch.empty(0, dtype=dtype, device=x.device)
         columns.append(uniform(1, like))
-    return activate(op_of(definition, values, axis, training), x, table_of(columns, channels))
+    if channels is not None and len(columns) > 1:
+        columns = [each if len(each) == channels else spread(each, channels) for each in columns]
+    table = table_of(columns, channels is not None)
+    return activate(op_of(definition, values, axis, training), x, table)
 
 
 def _compile(definition: Definition, parameters: str, returns: str, body: str) -> Any:

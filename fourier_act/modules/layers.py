@@ -36,6 +36,10 @@ def is_intercepted(module: nn.Module) -> bool:
     return has_hooks(module) or "forward" in module.__dict__ or type(module).__call__ is not _CALL
 
 
+def submodules(module: nn.Module, *names: str) -> list[Any]:
+    return [parameter(module, name) for name in names]
+
+
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether it is a dense tensor, of no subclass that could give operators another meaning."""
     return (

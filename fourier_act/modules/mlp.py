@@ -4,10 +4,12 @@
 block that has these layers can call them.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn.functional import linear
 
 from fourier_act.contract.checks import check_floating
 from fourier_act.contract.op import (
@@ -78,7 +80,7 @@ def gated_feed_forward(
     if _must_call_layers(x):
         return apply_dropout(down_proj(activation(gate_proj(x)) * up_proj(x)), dropout)
     output = _fused(x, gate_proj, up_proj, _bind(activation), down_proj, recompute)
-    return apply_dropout(output, dropout)
+    return output if dropout_rate(dropout) == 0 else apply_dropout(output, dropout)
 
 
 def packed_feed_forward(
@@ -97,7 +99,7 @@ def packed_feed_forward(
         gate, up = halves(packed, gate_up_proj(x))
         return apply_dropout(down_proj(activation(gate) * up), dropout)
     output = _fused(x, gate_up_proj, None, _bind(activation, 0.0, packed), down_proj, recompute)
-    return apply_dropout(output, dropout)
+    return output if dropout_rate(dropout) == 0 else apply_dropout(output, dropout)
 
 
 def apply_dropout(x: Tensor, dropout: nn.Module | float) -> Tensor:
@@ -111,7 +113,8 @@ def apply_dropout(x: Tensor, dropout: nn.Module | float) -> Tensor:
     return nn.functional.dropout(x, dropout) if dropout else x
 
 
-class _Pass(NamedTuple):
+@dataclass(slots=True)
+class _Pass:
     """What comes between the projections."""
 
     op: Op
@@ -166,12 +169,15 @@ def _fused(
     x: Tensor, first: Layer, up_proj: Layer | None, between: _Pass, last: Layer, recompute: bool
 ) -> Tensor:
     """The block owns the matrix products of its plain projections, and calls the other layers."""
-    op, table, called, seed = between
+    op, table, called, seed = between.op, between.table, between.called, between.seed
     firsts, lasts = linear_parameters(first), linear_parameters(last)
     ups = _ABSENT if up_proj is None else linear_parameters(up_proj)
     if firsts is not None:
         _check_input(x, firsts[0])
     if firsts and ups and called is None and (ups[0] is None or ups[0].shape == firsts[0].shape):
+        if lasts and _is_one_token_of_inference(x):
+            up = None if ups[0] is None else linear(x, ups[0], ups[1])
+            return linear(activate(op, linear(x, *firsts), table, up), *lasts)
         operands = Operands._make((x, table, None, seed, *firsts, *ups, *(lasts or _ABSENT)))
         if lasts:
             return block(op, operands, recompute)
@@ -197,6 +203,11 @@ def _fused(
     return last(activate(op, hidden, table, up, seed))
 
 
+def _is_one_token_of_inference(x: Tensor) -> bool:
+    """It has no use for tiles or a choice of product, and choosing would cost a tenth of it."""
+    return not (torch.is_grad_enabled() or is_dynamo_compiling()) and x.numel() == x.shape[-1]
+
+
 def _are_alike(gate: Tensor, up: Tensor) -> bool:
     alike = _suits_kernels(up) and gate.shape == up.shape
     return alike and gate.dtype == up.dtype and gate.device == up.device
@@ -208,11 +219,11 @@ def _recomputed(
     """All tiles share one seed, so the mask is the one that a single tile would have."""
     seed = prepare(between.op, x, None)[1]
     if not treats_rows_alike(between.op, x, between.table):
-        return checkpointed(_fused, x, first, up_proj, between._replace(seed=seed), last, False)
+        return checkpointed(_fused, x, first, up_proj, replace(between, seed=seed), last, False)
 
     def on_tile(tile: Tensor, before: int) -> Tensor:
         op = advanced(between.op, before // 2 if between.op.packed else before)
-        return _fused(tile, first, up_proj, between._replace(op=op, seed=seed), last, False)
+        return _fused(tile, first, up_proj, replace(between, op=op, seed=seed), last, False)
 
     lasts = (last.dropout, last.projection) if isinstance(last, _InTurn) else (last,)
     layers = first, up_proj, between.called, *lasts

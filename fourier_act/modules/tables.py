@@ -9,23 +9,17 @@ _SERIAL_SUM = 16384
 
 def spread(value: Tensor, channels: int) -> Tensor:
     """One value for each channel. Its gradient is the same at any number of threads."""
-    if not isinstance(value, Tensor):  # a torch.fx proxy has no shape
-        return value.expand(channels)
-    if value.shape[0] == channels:
-        return value
     if channels <= _SERIAL_SUM:
         return value.expand(channels)
     starts = range(0, channels, _SERIAL_SUM)
     return torch.cat([value.expand(min(_SERIAL_SUM, channels - start)) for start in starts])
 
 
-def table_of(columns: list[Tensor], channels: int | None) -> Tensor | None:
-    """The table of these columns, each of shape (1,) or (channels,)."""
+def table_of(columns: list[Tensor], per_channel: bool) -> Tensor | None:
+    """The table of these columns, all of shape (1,) or, per channel, (channels,)."""
     if not columns:
         return None
     if len(columns) == 1:
-        return columns[0] if channels is None else spread(columns[0], channels).unsqueeze(-1)
-    if channels is None:
-        return torch.cat(columns)
+        return columns[0].unsqueeze(-1) if per_channel else columns[0]
     # Not axis -1, for which torch 2.11 misplaces the shards of DTensors.
-    return torch.stack([spread(column, channels) for column in columns], 1)
+    return torch.stack(columns, 1) if per_channel else torch.cat(columns)

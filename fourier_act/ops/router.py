@@ -8,7 +8,7 @@ from fourier_act.backends import Backend, known, requested
 from fourier_act.backends.fused import Fused
 from fourier_act.contract.checks import check_floating, check_operands
 from fourier_act.contract.formulas import needs_seed
-from fourier_act.contract.op import COMPUTE_DTYPE, Op, halves
+from fourier_act.contract.op import COMPUTE_DTYPE, IDENTITY, Op, halves
 from fourier_act.contract.results import memory_order
 from fourier_act.ops import compiled, dispatch, nested, proxies
 from fourier_act.ops.activate import apply
@@ -133,6 +133,9 @@ def _run_permuted(
 
 def _when_compiled(name: str, op: Op, x: Tensor, *others: Tensor | None) -> Tensor:
     table, up, seed = others
+    if op == IDENTITY and up is None and not name:
+        check_floating("x", x)
+        return x
     backend = compiled.backend_for(name, op, x.numel(), x, table, up)
     return _check_and_run(backend, op, x, table, up, seed)
 
