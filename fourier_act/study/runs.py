@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -25,7 +26,8 @@ RUNS = Path("runs")
 SETTINGS, METRICS, RESULT = "settings.json", "metrics.jsonl", "result.json"
 RESUME, BEST, LAST = "resume.pt", "best.pt", "last.pt"
 CURVE, PICTURE = "curve.json", "curve.png"
-_LOCK, _UNFINISHED_WRITES = ".lock", "." + "[0-9a-f]" * 32 + ".tmp"
+_FILES = {SETTINGS, METRICS, RESULT, RESUME, BEST, LAST, CURVE, PICTURE}
+_LOCK = ".lock"
 
 AnyRecord = TypeVar("AnyRecord", bound=Record)
 State = dict[str, Any]
@@ -172,8 +174,11 @@ def claim(folder: Path | None, name: str, resume: bool) -> Iterator[Run]:
         raise StudyError(f"another process is training in {run.folder}") from None
     with lock:
         _check_free(run.folder, resume)  # Another run may have got there first.
-        for path in run.folder.glob(_UNFINISHED_WRITES):
-            path.unlink()
+        for path in _unfinished_writes(run.folder):
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
         is_new = not run.started
         try:
             yield run
@@ -194,9 +199,17 @@ def _check_free(folder: Path, resume: bool) -> None:
         if not resume:
             raise StudyError(f"{folder} holds a run already; --resume continues it")
     elif folder.exists():
-        ours = {folder / _LOCK, *folder.glob(_UNFINISHED_WRITES)}
+        ours = {folder / _LOCK, *_unfinished_writes(folder)}
         if not folder.is_dir() or set(folder.iterdir()) - ours:
             raise StudyError(f"a run needs a new or empty folder, and {folder} is neither")
+
+
+def _unfinished_writes(folder: Path) -> Iterator[Path]:
+    """What a killed process leaves: a scratch folder of `atomic`, or release 0.1's scratch file."""
+    yield from folder.glob("." + "[0-9a-f]" * 32 + ".tmp")
+    for path in folder.glob("." + "[0-9a-z_]" * 8):
+        if path.is_dir() and {file.name for file in path.iterdir()} <= _FILES:
+            yield path
 
 
 def _numbered(name: str) -> Path:

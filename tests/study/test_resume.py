@@ -15,6 +15,7 @@ import pytest
 import torch
 from support.study import assert_same_run, idx_folder, metrics, record, refusal, run, weights
 
+from fourier_act.atomic import replacing
 from fourier_act.cli import main
 from fourier_act.study import plots, training
 
@@ -79,6 +80,20 @@ def test_a_damaged_or_lost_checkpoint_is_named_and_nothing_starts_over(capsys):
     Path("run/settings.json").write_text("{}")
     assert "cannot read run/settings.json: preset" in refusal("train --resume run", capsys)
     assert Path("run/last.pt").read_bytes() == kept
+
+
+def test_a_write_that_was_killed_is_cleared_away_and_nothing_else_is():
+    Path("run").mkdir()
+    with replacing("run/settings.json") as scratch:
+        scratch.touch()
+        shutil.copytree("run", "killed")
+    run(f"{TRAIN} --activation gelu --out killed --resume")
+    assert not Path("killed", scratch.parent.name).exists()
+    mine = Path("killed/.settings/notes.txt")
+    mine.parent.mkdir()
+    mine.touch()
+    run("train --resume killed")
+    assert mine.exists()
 
 
 def test_a_killed_process_resumes():
