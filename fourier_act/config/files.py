@@ -1,17 +1,25 @@
 """Reads a YAML or JSON file into plain data."""
 
-import json
 import re
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from fourier_act.curves.limits import MEBIBYTE, TOO_DEEP, check_extent, parse_json, read_at_most
+
+_MAX_JSON, _MAX_YAML = 16 * MEBIBYTE, MEBIBYTE  # YAML's parser is far slower.
+
 
 class _Loader(yaml.SafeLoader):
     """Safe YAML, which refuses a repeated key where PyYAML would keep the last one."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        check_extent(node, _children)  # before merge keys copy what aliases share
+        return super().construct_document(node)
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
@@ -26,10 +34,16 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
+def _children(node: yaml.Node) -> Iterable[yaml.Node]:
+    if isinstance(node, yaml.MappingNode):
+        return chain.from_iterable(node.value)
+    return node.value if isinstance(node, yaml.SequenceNode) else ()
+
+
 # PyYAML follows YAML 1.1, in which 1e-3, 1.0e3 and -.5 are strings.
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float",
-    re.compile(r"[-+]?((\d+\.?\d*|\.\d+)[eE][-+]?\d+|\.\d+)$"),
+    re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)[eE][-+]?\d+|\.\d+)$"),
     list("-+.0123456789"),
 )
 
@@ -54,18 +68,21 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def read(path: Path) -> dict[str, Any]:
-    # Given bytes, both parsers work out the encoding and drop a byte order mark.
+def _parse_yaml(content: bytes) -> object:
+    """Given bytes, the parser works out the encoding and drops a byte order mark."""
     try:
-        if path.suffix.lower() == ".json":
-            config = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
-        else:
-            with path.open("rb") as file:
-                config = yaml.load(file, _Loader)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"it is not valid JSON ({error})") from error
-    except (yaml.YAMLError, RecursionError) as error:
+        return yaml.load(content, _Loader)
+    except yaml.YAMLError as error:
         raise ValueError(str(error)) from error
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+
+
+def read(path: Path) -> dict[str, Any]:
+    is_json = path.suffix.lower() == ".json"
+    with path.open("rb") as file:
+        content = read_at_most(file, _MAX_JSON if is_json else _MAX_YAML)
+    config = parse_json(content, _without_repeats) if is_json else _parse_yaml(content)
     if not isinstance(config, dict):
         found = "nothing" if config is None else f"a {type(config).__name__}"
         raise ValueError(f"the file must hold a mapping of fields to values, and holds {found}")

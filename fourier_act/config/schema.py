@@ -21,6 +21,7 @@ from fourier_act.config.fields import DEFAULT, KEYS, MODEL, NAME, WIDTH
 from fourier_act.contract.arguments import canonical
 from fourier_act.contract.formulas.fourier import MAX_HARMONICS
 from fourier_act.contract.formulas.rational import MAX_DEGREE
+from fourier_act.curves.limits import brief
 from fourier_act.curves.targets import NAMES as CURVES
 from fourier_act.modules.lookup import ALL_ACTIVATIONS, ELEMENTWISE_ACTIVATIONS, key_defaults
 from fourier_act.modules.rational import TARGETS, VERSIONS
@@ -120,7 +121,7 @@ def validated(keys: dict[str, Any]) -> dict[str, Any]:
         try:
             values[key] = _adapter(key).validate_python(value)
         except ValidationError:
-            faults.append(f"{key} must be {TYPES[key][1]}, got {value!r}")
+            faults.append(f"{key} must be {TYPES[key][1]}, got {brief(value)}")
     if faults:
         raise ValueError("; ".join(faults))
     start = values.get("fourier_init")

@@ -3,11 +3,12 @@
 import numbers
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fourier_act.config.fields import DEFAULT, FIELDS, KEYS, MODEL, NAME
 from fourier_act.contract.arguments import canonical, suggestion
+from fourier_act.curves.limits import brief
 from fourier_act.modules.lookup import ALL_KEYS, checked_name, entry_for
 
 # How alike a field's name must be to one of ours to count as a misspelling of it.
@@ -29,7 +30,7 @@ def _values(level: object, field: str) -> list[Any]:
 def _field(levels: list[object], field: str) -> Any:
     found = [value for level in levels for value in _values(level, field) if value is not None]
     if any(value != found[0] for value in found[1:]):
-        raise ValueError(f"{field} is given more than once, with different values: {found}")
+        raise ValueError(f"{field} is given more than once, with different values: {brief(found)}")
     return found[0] if found else None
 
 
@@ -47,7 +48,7 @@ def _attributes(keys: object) -> dict[str, Any]:
     """An object's keys, which may also be slots, properties or defaults on its class."""
     names = [*getattr(keys, "__dict__", ()), *(key for key in ALL_KEYS if hasattr(keys, key))]
     if not (names or hasattr(keys, "__dict__")):
-        raise ValueError(f"{KEYS} must be a mapping of keys to values, got {keys!r}")
+        raise ValueError(f"{KEYS} must be a mapping of keys to values, got {brief(keys)}")
     return {name: getattr(keys, name) for name in names if not name.startswith("_")}
 
 
@@ -63,7 +64,7 @@ def _known_keys(keys: object, name: str) -> dict[str, Any]:
             own = entry_for(name).keys
             nearest = suggestion(key, ALL_KEYS, 0.8) or suggestion(key, own)
             raise ValueError(
-                f"{given!r} is not a key of {KEYS}.{nearest or suggestion(key, ALL_KEYS)} "
+                f"{brief(given)} is not a key of {KEYS}.{nearest or suggestion(key, ALL_KEYS)} "
                 f"{name} takes {', '.join(own) or 'no keys'}."
             )
         if key in known:
@@ -79,7 +80,8 @@ def _levels(config: object) -> list[object]:
     unlikely = config is None or isinstance(config, numbers.Number | Sequence) or callable(config)
     if unlikely and _field(levels, NAME) is None:  # A named tuple or a class can be a config.
         raise TypeError(
-            f"config_or_name must be a name, a mapping or an object with {NAME}, got {config!r}"
+            f"config_or_name must be a name, a mapping or an object with {NAME}, "
+            f"got {brief(config)}"
         )
     return levels
 
@@ -102,6 +104,8 @@ def select(config_or_name: object, overrides: Mapping[str, Any]) -> Selection:
         name, keys, width = (_field(levels, field) for field in FIELDS)
         if name is None and keys:
             warnings.warn(f"{KEYS} is given without {NAME}, so {DEFAULT} is used", stacklevel=3)
+        if isinstance(name, Collection) and not isinstance(name, str):
+            raise ValueError(f"{NAME} is {brief(name)}, which is not a name")
         name = DEFAULT if name is None else checked_name(name, NAME)
     keys = _known_keys(keys, name) | _known_keys(overrides, name)
     own = {key: keys[key] for key in entry_for(name).keys if keys.get(key) is not None}

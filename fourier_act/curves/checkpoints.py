@@ -1,28 +1,45 @@
 """Curves in state dicts: ours (coefficients, omega) and the method's author's (a0, a, b, kvec)."""
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fourier_act.curves.curve import Curve, checked_omega, finite_array, join, single_number
+from fourier_act.curves.curve import Array, Curve, checked_omega, finite_array, join, single_number
+from fourier_act.curves.limits import brief, check_extent
+
+# With these entries, the author's variants weight the harmonics or add a term.
+_VARIANTS = ("route_logits", "phi", "phase_eps", "kfact_inv")
 
 
-def take_author_curve(state: dict[str, Any], prefix: str) -> Curve | None:
+def take_author_curve(
+    state: dict[str, Any], prefix: str, anneal_rate: float | None = None
+) -> Curve | None:
     """Remove the author's entries under `prefix`, if they are there, and return their curve."""
     # The author's research code writes _a and _b, and a learned base frequency as w.
     for names in (("a0", "a", "b"), ("a0", "_a", "_b")):
         if all(prefix + name in state for name in names):
+            _refuse_further([prefix + name for name in _VARIANTS if prefix + name in state])
             a0, a, b = (state.pop(prefix + name) for name in names)
             coefficients = join(a0, a, b)
+            harmonics = coefficients.shape[-1] // 2
             omega = single_number("w", state.pop(prefix + "w", 1.0))
             if prefix + "kvec" in state:
-                omega *= _base_frequency(state.pop(prefix + "kvec"), coefficients.shape[-1] // 2)
+                omega *= _base_frequency(state.pop(prefix + "kvec"), harmonics)
+            progress = single_number("progress", state.pop(prefix + "progress", 0.0))
+            if progress != 0 and harmonics > 1:
+                coefficients *= _fading(harmonics, progress, anneal_rate)
             double = getattr(a, "dtype", None) == torch.float64
             return Curve.of(coefficients, omega, double=double)
     return None
+
+
+def _refuse_further(keys: list[str]) -> None:
+    if keys:
+        raise ValueError(f"its activation is not a plain Fourier series: it also has {brief(keys)}")
 
 
 def _base_frequency(kvec: Any, harmonics: int) -> float:
@@ -30,41 +47,69 @@ def _base_frequency(kvec: Any, harmonics: int) -> float:
     found = finite_array("kvec", kvec)
     orders = np.arange(1, harmonics + 1)
     if found.shape != orders.shape or not np.allclose(found, found[0] * orders, 2e-7, 0):
-        raise ValueError(f"kvec must be 1..{harmonics} or a multiple of it, got {found.tolist()}")
+        raise ValueError(
+            f"kvec must be 1..{harmonics} or a multiple of it, got {brief(found.tolist())}"
+        )
     return checked_omega(found[0], "kvec")
 
 
-def find_curve(checkpoint: object, name: str | None) -> Curve:
-    """The curve of the module `name`, or the only curve, at any depth of a checkpoint."""
-    state = dict(_tensors(checkpoint, ""))
-    modules = dict.fromkeys(
-        module
-        for module, _, entry in (key.rpartition(".") for key in state)
-        if entry in ("coefficients", "a0")
-    )
+def _fading(harmonics: int, progress: float, rate: float | None) -> Array:
+    """The factor on each coefficient. The author's trainer advances `progress` only to anneal."""
+    if rate is None:
+        raise ValueError(
+            f"progress is {progress:g}, so its harmonics were annealed, at a rate that only the "
+            "checkpoint's config records. Give FourierActivation.load the checkpoint with its "
+            "config, or remove progress to take the coefficients as they are stored"
+        )
+    factors = np.exp(-rate * progress * np.arange(harmonics))
+    return np.concatenate([[1.0], factors, factors])
+
+
+def _anneal_rate(checkpoint: object) -> float | None:
+    config = checkpoint.get("config") if isinstance(checkpoint, Mapping) else None
+    if not isinstance(config, Mapping):
+        return None
+    if config.get("anneal_harmonics") is True and "anneal_rate" in config:
+        return single_number("anneal_rate", config["anneal_rate"])
+    return 0.0 if config.get("anneal_harmonics") is False else None
+
+
+def find_curves(checkpoint: object, name: str | None) -> dict[str, Curve]:
+    """The different curves at any depth of a checkpoint, each under its first module's name."""
+    check_extent(checkpoint, _entries)
+    states: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    modules = {}  # in order, and each once
+    for key, tensor in _tensors(checkpoint, ""):
+        module, _, entry = key.rpartition(".")
+        states[module][key] = tensor
+        if entry in ("coefficients", "a0"):
+            modules[module] = f"{module}." if module else ""
     if not modules:
         raise ValueError("it holds no Fourier curve: no entry is named coefficients or a0")
     chosen = [module for module in modules if name is None or f".{module}".endswith(f".{name}")]
     if not chosen:
-        raise ValueError(f"name must be one of {list(modules)}, got {name!r}")
-    first, *others = (_curve_under(state, f"{module}." if module else "") for module in chosen)
-    for other in others:
-        if other.omega != first.omega or not np.array_equal(other.coefficients, first.coefficients):
-            raise ValueError(f"it holds different curves; choose one with name=, from {chosen}")
-    return first
+        raise ValueError(f"name must be one of {brief(list(modules))}, got {name!r}")
+    different: dict[object, tuple[str, Curve]] = {}
+    for module in chosen:
+        curve = _curve_under(states[module], modules[module], _anneal_rate(checkpoint))
+        identity = (curve.omega, curve.coefficients.shape, curve.coefficients.tobytes())
+        different.setdefault(identity, (module, curve))
+    return dict(different.values())
 
 
-def _curve_under(state: dict[str, Tensor], prefix: str) -> Curve:
+def _curve_under(state: dict[str, Tensor], prefix: str, anneal_rate: float | None) -> Curve:
     if prefix + "coefficients" in state:
         return Curve.of(state[prefix + "coefficients"], state.get(prefix + "omega", 1.0))
-    curve = take_author_curve(state, prefix)
+    curve = take_author_curve(state, prefix, anneal_rate)
     if curve is None:
         raise ValueError(f"it has {prefix}a0, but not both of {prefix}a and {prefix}b")
-    # Some of the author's variants add terms to the series, in further entries.
-    further = [key for key in state if prefix and key.startswith(prefix)]
-    if further:
-        raise ValueError(f"its activation is not a plain Fourier series: it also has {further}")
+    if prefix:  # At the top, other entries need not be the activation's.
+        _refuse_further(list(state))
     return curve
+
+
+def _entries(value: object) -> Iterable[object]:
+    return value.values() if isinstance(value, Mapping) else ()
 
 
 def _tensors(value: object, key: str) -> Iterator[tuple[str, Tensor]]:

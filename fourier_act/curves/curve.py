@@ -1,5 +1,6 @@
 """A checked Fourier curve, apart from any module or device."""
 
+import math
 import numbers
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +12,12 @@ from torch import Tensor
 from fourier_act.catalogue.definition import Constant
 from fourier_act.contract.arguments import checked_argument
 from fourier_act.contract.formulas.fourier import MAX_HARMONICS
+from fourier_act.curves.limits import MAX_DEPTH, brief
 
 Array = NDArray[np.float64]
 
 _OMEGA = Constant(1.0, above=0)
+_MAX_NUMBERS = 5_000_000  # more than K = 64 needs for 32,768 channels
 
 
 def checked_omega(value: object, name: str = "omega") -> float:
@@ -36,14 +39,22 @@ def finite_array(name: str, values: Any) -> Array:
     if isinstance(values, Tensor):
         if values.is_meta:
             raise ValueError(f"{name} must hold numbers, got a tensor on the meta device")
+        # A tensor whose strides are 0 has any shape in a few bytes.
+        if math.prod(size or 1 for size in values.shape) > _MAX_NUMBERS:
+            raise ValueError(
+                f"{name} must hold at most {_MAX_NUMBERS:,} numbers, "
+                f"got shape {tuple(values.shape)}"
+            )
         values = values.tolist()
     # As objects, since NumPy would read True or "0.5" as a number.
     entries = np.array(values, dtype=object)
+    if entries.ndim > MAX_DEPTH:
+        raise ValueError(f"{name} is nested more than {MAX_DEPTH} levels deep")
     for entry in {type(entry): entry for entry in entries.flat}.values():  # one of each type
         if isinstance(entry, list | tuple):
             raise ValueError(f"{name} must have rows of equal length")
         if isinstance(entry, bool) or not isinstance(entry, numbers.Real):
-            raise TypeError(f"{name} must hold real numbers, got {entry!r}")
+            raise TypeError(f"{name} must hold real numbers, got {brief(entry)}")
     try:
         array = entries.astype(np.float64)
     except OverflowError as error:

@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import zipfile
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
@@ -9,45 +11,77 @@ import torch
 
 from fourier_act.atomic import FilePath, write_atomically
 from fourier_act.contract.arguments import checked_integer
-from fourier_act.curves.checkpoints import find_curve
+from fourier_act.curves.checkpoints import find_curves
 from fourier_act.curves.curve import Curve, checked_omega, join, single_number
+from fourier_act.curves.limits import MAX_BYTES, MEBIBYTE, brief, parse_json, read_at_most
 
 _KEYS = ("K", "w", "a0", "a", "b")
 # What the five keys cannot say goes under one of our own, which no other writer's can clash with.
 _OUR_KEY = "fourier_act"
-# How torch.save's files start: a zip archive, or in its old format a pickle.
-_CHECKPOINT_STARTS = (b"PK", b"\x80")
+# How torch.save's files start: a zip archive, or in its old format the pickle of one number.
+_ARCHIVE = b"PK"
+_OLD_FORMAT = tuple(pickle.dumps(0x1950A86A20F9469CFC6C, each) for each in (2, 3, 4, 5))
+_LIMIT = f"the limit of {MAX_BYTES // MEBIBYTE} MiB"
 
 
 def read_curve(path: FilePath, name: str | None = None) -> Curve:
+    """The curve of the module `name`, or the only curve."""
+    curves = read_curves(path, name)
+    if len(curves) > 1:
+        raise ValueError(
+            f"cannot load a curve from {path}: it holds different curves; "
+            f"choose one with name=, from {brief(list(curves))}"
+        )
+    return next(iter(curves.values()))
+
+
+def read_curves(path: FilePath, name: str | None = None) -> dict[str, Curve]:
+    """The different curves in a file, by the names of their modules."""
     with Path(path).open("rb") as file:
         try:
-            if file.peek(2).startswith(_CHECKPOINT_STARTS):
-                return find_curve(_read_checkpoint(file), name)
+            if file.peek().startswith((_ARCHIVE, *_OLD_FORMAT)):
+                return find_curves(_read_checkpoint(file), name)
             if name is not None:
                 raise ValueError("name= chooses a module of a checkpoint, and this is not one")
-            return _from_json(file.read())
-        except (TypeError, ValueError, RecursionError) as error:
+            return {"": _from_json(read_at_most(file))}
+        except (TypeError, ValueError) as error:
             raise ValueError(f"cannot load a curve from {path}: {error}") from error
 
 
-def _read_checkpoint(file: Any) -> object:
+def _read_checkpoint(file: BufferedReader) -> object:
+    # Of a large checkpoint, mapping reads only the tensors that are used.
+    mapped = file.peek().startswith(_ARCHIVE) and _is_large(file)
     try:
-        return torch.load(file, map_location="cpu", weights_only=True)
+        source = file.name if mapped else file
+        return torch.load(source, map_location="cpu", weights_only=True, mmap=mapped)
     except pickle.UnpicklingError as error:
         raise ValueError(
             "it is damaged, or holds objects other than tensors and plain values, "
             "which are not safe to load"
         ) from error
     except Exception as error:  # A damaged archive raises errors of many types.
-        raise ValueError(f"it is not a readable PyTorch checkpoint ({error!r})") from error
+        raise _unreadable(error) from error
+
+
+def _is_large(file: BufferedReader) -> bool:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            entries = archive.infolist()
+    except (zipfile.BadZipFile, NotImplementedError, OSError) as error:
+        raise _unreadable(error) from error
+    file.seek(0)
+    large = sum(entry.file_size for entry in entries) > MAX_BYTES
+    if large and any(entry.compress_type != zipfile.ZIP_STORED for entry in entries):
+        raise ValueError(f"it is a compressed archive that unpacks to more than {_LIMIT}")
+    return large
+
+
+def _unreadable(error: Exception) -> ValueError:
+    return ValueError(f"it is not a readable PyTorch checkpoint ({error!r})")
 
 
 def _from_json(content: bytes) -> Curve:
-    try:
-        fields = json.loads(content, object_pairs_hook=_without_conflicts)
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise ValueError(f"it is not valid JSON ({error})") from error
+    fields = parse_json(content, _without_conflicts)
     keys = ", ".join(_KEYS)
     if not isinstance(fields, dict):
         raise ValueError(f"it must be a JSON object with the keys {keys}")
@@ -71,7 +105,7 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     for key, value in pairs:
         if key in _KEYS and value is not fields[key] and value != fields[key]:
-            raise ValueError(f"{key} is given twice, as {value} and as {fields[key]}")
+            raise ValueError(f"{key} is given twice, as {brief(value)} and as {brief(fields[key])}")
     return fields
 
 
@@ -87,4 +121,9 @@ def write_curve(path: FilePath, curve: Curve) -> None:
         fields[_OUR_KEY] = {"axis": curve.axis}
     if curve.double:
         fields.setdefault(_OUR_KEY, {})["dtype"] = "float64"
-    write_atomically(path, (json.dumps(fields, indent=2) + "\n").encode())
+    content = (json.dumps(fields, indent=2) + "\n").encode()
+    if len(content) > MAX_BYTES:
+        raise ValueError(
+            f"cannot save the curve to {path}: it would pass {_LIMIT}; save the state_dict instead"
+        )
+    write_atomically(path, content)

@@ -118,7 +118,7 @@ def test_an_inconsistent_file_is_named_with_the_cause(path, changes, cause):
         (json.dumps(CURVE).encode()[:-4], "not valid JSON .*line 1"),
         (b'{"K": "\xff"}', "not valid JSON"),
         (b"[1, 2, 3]", "must be a JSON object"),
-        (b"[" * 200_000, "recursion|Stack overflow"),
+        (b"[" * 200_000, "nested more than 32 levels"),
         (b'{"K": 2, "a0": 1, "a": [1, 2]}', "lacks w, b"),
         (b'{"w": 2, ' + json.dumps(CURVE).encode()[1:], "w is given twice"),
         (b"PK\x03\x04 cut short", "not a readable PyTorch checkpoint"),
@@ -187,6 +187,7 @@ def test_saving_never_replaces_what_is_not_a_file(path):
         ({"kvec": [0.5, 1]}, 0.5),
         ({"w": 0.25}, 0.25),
         ({"a": None, "b": None, "kvec": None, "_a": [[1.0, 2]], "_b": [[3.0, 4]]}, 1),
+        ({"a": None, "b": None, "_a": [[1.0, 2]], "_b": [[3.0, 4]], "progress": 0.0}, 1),
     ],
 )
 @pytest.mark.parametrize("assign", [False, True])
@@ -216,6 +217,9 @@ def test_the_authors_per_channel_entries_load(channels):
         ({"b": [[3.0]]}, "a and b must both hold"),
         ({"b": None}, "act.a0"),
         ({"route_logits": [[0.0, 0]]}, "act.route_logits"),
+        ({"kfact_inv": [1.0, 0.5]}, "act.kfact_inv"),
+        ({"unknown": 1.0}, "act.unknown"),
+        ({"progress": 0.5}, "progress is 0.5, so its harmonics were annealed"),
     ],
 )
 def test_entries_that_mean_another_curve_are_refused(path, changes, cause):
@@ -233,6 +237,29 @@ def test_load_finds_the_shared_curve_in_a_training_checkpoint(path, zipped):
     for checkpoint in (authors_entries(), {"state_dict": model, "config": {"depth": 1}}):
         torch.save(checkpoint, path, _use_new_zipfile_serialization=zipped)
         assert load(path).coefficients.tolist() == COEFFICIENTS
+
+
+@pytest.mark.parametrize(
+    ("progress", "anneals", "factor"),
+    [(0.0, False, 1), (0.0, True, 1), (0.8, False, 1), (0.8, True, math.exp(-0.5 * 0.8))],
+)
+def test_the_authors_imagenet_checkpoints_give_the_curve_that_ran(path, progress, anneals, factor):
+    layout = {"a": None, "b": None, "_a": [[1.0, 2]], "_b": [[3.0, 4]], "progress": progress}
+    state = authors_entries("shared_act.", **layout) | authors_entries(
+        "blocks.0.ffn.act.", **layout
+    )
+    config = {"variant": "fact_k2_global", "anneal_harmonics": anneals, "anneal_rate": 0.5}
+    torch.save({"state_dict": state, "test_acc": 0.6, "config": config}, path)
+    assert load(path).coefficients.tolist() == pytest.approx([0.5, 1, 2 * factor, 3, 4 * factor])
+
+
+@pytest.mark.parametrize("entry", ["progress", "kfact_inv", "phi"])
+def test_another_curve_is_refused_also_at_the_top_and_when_not_strict(path, entry):
+    state = authors_entries(**{entry: 0.5})
+    with pytest.raises(RuntimeError, match=entry):
+        FourierActivation().load_state_dict(state, strict=False)
+    torch.save(state, path)
+    assert_refused(path, entry)
 
 
 def test_one_of_several_curves_is_chosen_by_name(path):
