@@ -33,10 +33,10 @@ def require_train_extra() -> None:
         )
 
 
-def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+def add_run_arguments(parser: argparse.ArgumentParser, what: str) -> None:
     """For the commands that read runs and draw them."""
     add = parser.add_argument
-    add("runs", type=Path, nargs="+", metavar="RUN", help="a run's folder, or a folder of runs")
+    add("runs", type=Path, nargs="+", metavar="RUN", help=what)
     add(
         "--out",
         type=Path,

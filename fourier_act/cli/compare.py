@@ -10,7 +10,7 @@ from fourier_act.cli.common import CommandError, Commands, add_run_arguments, re
 def add_parser(commands: Commands) -> argparse.ArgumentParser:
     summary = "compare the runs of several activations, paired by seed"
     parser = commands.add_parser("compare", help=summary, description=summary)
-    add_run_arguments(parser)
+    add_run_arguments(parser, "a run's folder, or a folder of runs")
     parser.add_argument(
         "--baseline",
         metavar="LABEL",
@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> None:
 
     options.out.mkdir(parents=True, exist_ok=True)
     tables, picture = options.out / "comparison.md", options.out / f"training.{options.format}"
-    write_atomically(tables, text.encode())
+    write_atomically(tables, text.encode(errors="backslashreplace"))
     histories = {
         label: [each.run.history() for each in group.values()] for label, group in groups.items()
     }

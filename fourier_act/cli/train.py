@@ -22,13 +22,29 @@ def add_parser(commands: Commands) -> argparse.ArgumentParser:
         "--data",
         type=_text,
         metavar="FOLDER",
-        help="IDX files, or images as train/CLASS/IMAGE and val/CLASS/IMAGE (default: digits)",
+        help="IDX files, or images as CLASS/IMAGE, or as train/CLASS/IMAGE and val/CLASS/IMAGE "
+        "(default: digits)",
     )
     add(
         "--preset",
         choices=PRESETS,
         help="the model and recipe (default: vit-100k for IDX files, vit-3m for images)",
     )
+    add(
+        "--image-size",
+        dest="size",
+        type=between(int, 1, 1024),
+        metavar="N",
+        help="the height and width that images are resized to (default: the preset's)",
+    )
+    add(
+        "--patch-size",
+        dest="patch",
+        type=between(int, 1, 1024),
+        metavar="N",
+        help="the side of a patch, which must divide the image size (default: the preset's)",
+    )
+    add("--grey", action="store_true", help="turn colour images to grey")
 
     group = parser.add_argument_group("activation")
     add = group.add_mutually_exclusive_group().add_argument
@@ -78,7 +94,7 @@ def add_parser(commands: Commands) -> argparse.ArgumentParser:
         metavar="FOLDER",
         help="continue the run in FOLDER; with no FOLDER, continue or start the one in --out",
     )
-    add("--device", type=_device, default="cpu", help="such as cuda or cuda:1 (default: cpu)")
+    add("--device", type=_device, help="such as cpu or cuda:1 (default: the GPU, if there is one)")
     add(
         "--workers",
         type=between(int, 0, 1024),

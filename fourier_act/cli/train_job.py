@@ -8,6 +8,7 @@ import sys
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 
+import torch
 from tqdm import tqdm
 
 from fourier_act.cli.common import print_table
@@ -21,7 +22,7 @@ from fourier_act.study.model import vision_transformer
 from fourier_act.study.processes import Processes, join_processes
 from fourier_act.study.runs import Checkpoint, Result, Run, Score
 from fourier_act.study.settings import Settings
-from fourier_act.study.sources import DIGITS
+from fourier_act.study.sources import DIGITS, Source
 from fourier_act.study.training import Trainer
 
 
@@ -35,12 +36,16 @@ def train(options: argparse.Namespace) -> None:
         claim = runs.claim(_folder(options, processes), name, options.resume is not None)
         run = processes.from_first(lambda: stack.enter_context(claim))
         stored = processes.from_first(lambda: run.settings() if run.started else None)
+        began_on_cpu = stored is not None and stored.machine.get("device") == "cpu"
+        if began_on_cpu and options.device is None and processes.size == 1:
+            processes = Processes(torch.device("cpu"))  # so that it ends with the same bits
         try:
             _train(run, stored, options, processes)
         except KeyboardInterrupt:
             if processes.is_first and run.started:
                 command = f"fourier-act train --resume {shlex.quote(str(run.folder))}"
-                print(f"To go on: {command} --device {options.device}", file=sys.stderr)
+                device = options.device or processes.device.type
+                print(f"To go on: {command} --device {device}", file=sys.stderr)
             raise
 
 
@@ -74,7 +79,7 @@ def _train(
             settings.recipe, source.classes, settings.activation, settings.seed
         )
         trainer = Trainer(model, settings, Loader(settings.recipe, processes, workers))
-        _print_start(trainer, source.name, splits)
+        _print_start(trainer, source, splits)
         result = trainer.test(splits, _fit(trainer, run, splits))
         processes.from_first(lambda: _finish(run, result))
     if processes.is_first:
@@ -112,14 +117,19 @@ def _fit(trainer: Trainer, run: Run, splits: Splits) -> Checkpoint:
 
 def _finish(run: Run, result: Result) -> None:
     if curves := run.curves():
-        plots.save(plots.start_and_end(curves), run.folder / runs.PICTURE)
+        plots.save(plots.start_and_end(curves, run.settings().label), run.folder / runs.PICTURE)
     run.write(runs.RESULT, result)  # last, because it marks the run as finished
 
 
-def _print_start(trainer: Trainer, data: str, splits: Splits) -> None:
+def _print_start(trainer: Trainer, source: Source, splits: Splits) -> None:
     settings, processes = trainer.settings, trainer.processes
     train, validation, test = map(len, splits)
-    print(f"Data: {data}, {train} images to train on, {validation} to validate, {test} held out")
+    counts = f"{train} images to train on, {validation} to validate, {test} held out"
+    print(f"Data: {source.name}, {counts}")
+    for folder in source.unused:
+        print(f"Left out {folder}: only the classes in train, val and test are read")
+    if source.validation is not None and settings.recipe.validation:
+        print("Left out the validation folder: this run holds out training images instead")
     total = sum(parameter.numel() for parameter in trainer.model.parameters())
     own = sum(each.numel() for each in activation_parameters(trainer.model) if each.requires_grad)
     where = "its activations" if settings.activation.start is None else "one shared activation"

@@ -17,11 +17,16 @@ from fourier_act.study.data import Splits, split
 from fourier_act.study.errors import StudyError
 from fourier_act.study.processes import Processes
 from fourier_act.study.recipes import PRESETS, Recipe
+from fourier_act.study.runs import curve_label
 from fourier_act.study.settings import ActivationChoice, Settings
 from fourier_act.study.sources import DIGITS, Source, read_source
 
 _PUBLISHED_CURVE = "imagenet"
-_RECIPE_OPTIONS = ("epochs", "batch_size", "learning_rate", "weight_decay", "dropout", "validation")
+_RECIPE_OPTIONS = (
+    *("size", "patch", "epochs", "batch_size"),
+    *("learning_rate", "weight_decay", "dropout", "validation"),
+)
+_MAX_PATCHES = 64  # along a side: the cost of attention grows with its fourth power
 
 
 def resolve(
@@ -43,8 +48,10 @@ def resolve(
 
     source = read_source(fields["data"])
     preset = PRESETS[fields.setdefault("preset", source.preset)]
-    recipe = _fitted(preset, source, options.validation) if stored is None else stored.recipe
+    recipe = _fitted(preset, source, options) if stored is None else stored.recipe
     recipe = recipe.model_copy(update=_given(options, *_RECIPE_OPTIONS))
+    recipe = recipe.with_channels(1) if options.grey else recipe
+    _check_patches(recipe)
     splits = split(source, recipe.validation)
     if not processes.size <= recipe.batch_size <= len(splits.train):
         raise StudyError(
@@ -78,17 +85,23 @@ def _given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(options, name)) is not None}
 
 
-def _fitted(recipe: Recipe, source: Source, held_out: int | None) -> Recipe:
-    """The preset, cut down for few images: at most a tenth are held out, and a batch fits."""
+def _fitted(recipe: Recipe, source: Source, options: argparse.Namespace) -> Recipe:
+    """The preset for these images: colour is kept, at most a tenth are held out, a batch fits."""
+    if recipe.channels == 1 and not options.grey and source.train.has_colour():
+        recipe = recipe.with_channels(3)
     count = len(source.train)
-    if source.validation is None:
-        held_out = held_out or min(recipe.validation, max(1, count // 10))
-    elif held_out is None:
-        held_out = 0
-    else:
-        raise StudyError("--validation does not apply: beside test/, val/ is the validation set")
+    usual = min(recipe.validation, max(1, count // 10)) if source.validation is None else 0
+    held_out = options.validation or usual
     batch_size = min(recipe.batch_size, count - held_out)
     return recipe.model_copy(update={"validation": held_out, "batch_size": batch_size})
+
+
+def _check_patches(recipe: Recipe) -> None:
+    if recipe.size % recipe.patch or recipe.size > _MAX_PATCHES * recipe.patch:
+        raise StudyError(
+            f"--image-size must be a multiple of --patch-size, from 1 to {_MAX_PATCHES} times it; "
+            f"got {recipe.size} and {recipe.patch}"
+        )
 
 
 def _activation(options: argparse.Namespace) -> tuple[ActivationChoice, str]:
@@ -97,10 +110,7 @@ def _activation(options: argparse.Namespace) -> tuple[ActivationChoice, str]:
     try:
         if options.curve is not None:
             name, module = "fourier", _transferred(options.curve)
-            # A run's own files all have the same names, so they go by their folder's.
-            path = Path(options.curve).absolute()
-            own = path.stem in ("curve", "best", "last")
-            label = f"{path.parent.name if own else path.stem} curve"
+            label = curve_label(Path(options.curve))
         else:
             named = "fourier" if options.activation is None else options.activation
             config = named if options.config is None else load_config(options.config)

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from timm.data.transforms_factory import transforms_imagenet_eval, transforms_imagenet_train
 from torch import Tensor
 
+from fourier_act.study.images import Images
 from fourier_act.study.recipes import Recipe
-from fourier_act.study.sources import Images
 
 NOISE_WIDTH = 6  # uniform numbers from 0 to 1 for each image
 

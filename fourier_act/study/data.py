@@ -12,9 +12,10 @@ from torch.utils.data import DataLoader, Dataset
 
 from fourier_act.study import augment
 from fourier_act.study.errors import StudyError
+from fourier_act.study.images import Images
 from fourier_act.study.processes import Processes
 from fourier_act.study.recipes import Recipe
-from fourier_act.study.sources import Images, Source
+from fourier_act.study.sources import Source
 
 Batch = tuple[Tensor, Tensor]
 _SPLIT_SEED = 42  # the published study's, so the same images are held out
@@ -27,9 +28,13 @@ class Splits(NamedTuple):
 
 
 def split(source: Source, held_out: int) -> Splits:
-    """Validation is the source's own, or else the same training images for every seed."""
-    if source.validation is not None:
+    """Validation is the same training images for every seed, or with none held out the source's."""
+    if source.validation is not None and not held_out:
         return Splits(source.train, source.validation, source.test)
+    if not held_out:
+        raise StudyError(
+            f"{source.name} no longer has the validation folder that the run began with"
+        )
     count = len(source.train)
     if held_out >= count:
         raise StudyError(f"cannot hold out {held_out} of {count} training images for validation")

@@ -4,13 +4,14 @@ import io
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import Normalize
+from matplotlib.colors import LinearSegmentedColormap, Normalize, to_rgba
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
@@ -18,9 +19,18 @@ from torch import Tensor
 from fourier_act.atomic import write_atomically
 from fourier_act.curves.curve import Curve
 from fourier_act.modules.fourier import fourier
+from fourier_act.study.colours import colour, styles
 from fourier_act.study.runs import Epoch
 
 _MOST_NAMED_HARMONICS = 4  # Ten colours tell nine coefficients apart.
+
+
+class Lines(NamedTuple):
+    """Curves that share an entry in a legend."""
+
+    label: str  # the activation's, which decides their colour
+    legend: str
+    curves: Sequence[Curve]
 
 
 def save(figure: Figure, path: Path) -> None:
@@ -29,44 +39,47 @@ def save(figure: Figure, path: Path) -> None:
     write_atomically(path, picture.getvalue())
 
 
-def start_and_end(curves: Sequence[Curve]) -> Figure:
+def start_and_end(curves: Sequence[Curve], label: str) -> Figure:
     """One period of a run's last curve, over its start and GELU."""
     figure = _figure()
     axes = figure.subplots()
     x = _curve_axes(axes, curves, "The activation that all blocks share")
-    axes.plot(x, _values(curves[0], x), "--", color="tab:blue", label="Before training")
-    axes.plot(x, _values(curves[-1], x), color="tab:red", linewidth=2.2, label="After training")
+    axes.plot(
+        x, _values(curves[0], x), "--", color=colour(label), alpha=0.5, label="Before training"
+    )
+    axes.plot(x, _values(curves[-1], x), color=colour(label), linewidth=2.2, label="After training")
     axes.legend(loc="upper left")
     return figure
 
 
-def evolution(curves: Sequence[Curve], title: str) -> Figure:
-    """The curve after each epoch over its start, beside the coefficients' trajectories."""
+def evolution(curves: Sequence[Curve], label: str, title: str) -> Figure:
+    """The curve after each epoch over its start, beside the coefficients' changes."""
     figure = _figure(11.5)
     figure.suptitle(_literal(title))
     left, right = figure.subplots(1, 2)
     x = _curve_axes(left, curves, "The curve after each epoch")
-    shades = ScalarMappable(Normalize(0, len(curves) - 1), "viridis_r")
-    for curve, colour in zip(curves[1:], shades.to_rgba(np.arange(1, len(curves))), strict=True):
-        left.plot(x, _values(curve, x), color=colour, linewidth=1)
+    ramp = LinearSegmentedColormap.from_list("epochs", [to_rgba("0.9"), to_rgba(colour(label))])
+    shades = ScalarMappable(Normalize(0, len(curves) - 1), ramp)
+    for curve, shade in zip(curves[1:], shades.to_rgba(np.arange(1, len(curves))), strict=True):
+        left.plot(x, _values(curve, x), color=shade, linewidth=1)
     left.lines[-1].set(linewidth=2.2, label=f"Epoch {len(curves) - 1}")
-    left.plot(x, _values(curves[0], x), "--", color="tab:red", label="Start")
+    left.plot(x, _values(curves[0], x), "--", color="0.2", label="Start")
     left.legend(loc="upper left")
     figure.colorbar(shades, ax=left, label="Epoch", ticks=MaxNLocator(integer=True), pad=0.02)
     _trajectories(right, curves)
     return figure
 
 
-def final_curves(groups: Mapping[str, Sequence[Curve]]) -> Figure:
-    """A colour for each label, and a line for each of its runs."""
+def final_curves(groups: Sequence[Lines]) -> Figure:
+    """A line for each curve, in its activation's colour."""
     figure = _figure()
     axes = figure.subplots()
-    everything = [curve for curves in groups.values() for curve in curves]
-    x = _curve_axes(axes, everything, "The final curve of each run")
-    for index, (label, curves) in enumerate(groups.items()):
-        for curve in curves:
-            axes.plot(x, _values(curve, x), color=f"C{index}", linewidth=1.3, alpha=0.8)
-        axes.lines[-1].set_label(_counted(label, len(curves), "run"))
+    everything = [curve for group in groups for curve in group.curves]
+    x = _curve_axes(axes, everything, "The final curves")
+    for group, style in zip(groups, styles(group.label for group in groups), strict=True):
+        for curve in group.curves:
+            axes.plot(x, _values(curve, x), linewidth=1.3, alpha=0.8, **style)
+        axes.lines[-1].set_label(_literal(group.legend))
     axes.legend(loc="upper left")
     return figure
 
@@ -76,16 +89,16 @@ def training_curves(groups: Mapping[str, Sequence[Sequence[Epoch]]]) -> Figure:
     figure = _figure(11.5)
     panels = figure.subplots(1, 2)
     floors = []
-    for label, histories in groups.items():
+    for (label, histories), style in zip(groups.items(), styles(groups), strict=True):
         losses = np.array([[epoch.train.loss for epoch in each] for each in histories])
         scores = 100 * np.array([[e.validation.accuracy for e in each] for each in histories])
         epochs = np.arange(1, losses.shape[1] + 1)
         for axes, values in zip(panels, (losses, scores), strict=True):
-            mean, name = values.mean(0), _counted(label, len(histories), "seed")
-            (line,) = axes.plot(epochs, mean, "o" if len(epochs) == 1 else "-", label=name)
+            mean, name = values.mean(0), _literal(counted(label, len(histories), "seed"))
+            axes.plot(epochs, mean, marker="o" if len(epochs) == 1 else "", label=name, **style)
             if len(histories) > 1:
-                spread, colour = values.std(0, ddof=1), line.get_color()
-                axes.fill_between(epochs, mean - spread, mean + spread, fc=colour, alpha=0.2)
+                spread = values.std(0, ddof=1)
+                axes.fill_between(epochs, mean - spread, mean + spread, fc=colour(label), alpha=0.2)
         floors.append(scores[:, len(epochs) // 10 :].min())
     # The first epochs are so far below the rest that they would hide every difference.
     bottom, top = panels[1].dataLim.intervaly
@@ -99,18 +112,19 @@ def training_curves(groups: Mapping[str, Sequence[Sequence[Epoch]]]) -> Figure:
 
 
 def _trajectories(axes: Axes, curves: Sequence[Curve]) -> None:
-    lines = axes.plot(np.array([curve.coefficients for curve in curves]))
+    # The coefficients differ from each other far more than training moves them.
+    lines = axes.plot(np.array([curve.coefficients - curves[0].coefficients for curve in curves]))
     harmonics, names = curves[0].harmonics, curves[0].names
     orders = [0, *range(1, harmonics + 1), *range(1, harmonics + 1)]
     named = sorted(range(len(lines)), key=lambda index: orders[index] > _MOST_NAMED_HARMONICS)
-    for colour, index in enumerate(named):
+    for place, index in enumerate(named):
         if orders[index] <= _MOST_NAMED_HARMONICS:
-            lines[index].set(color=f"C{colour}", label=names[index], zorder=3)
+            lines[index].set(color=f"C{place}", label=names[index], zorder=3)
         else:
             lines[index].set(color="0.7", linewidth=0.7)
     if harmonics > _MOST_NAMED_HARMONICS:
         lines[-1].set_label("others")
-    _epoch_axes(axes, "The coefficients")
+    _epoch_axes(axes, "Each coefficient's change from its start")
     axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
 
 
@@ -121,12 +135,13 @@ def _epoch_axes(axes: Axes, title: str) -> None:
     axes.grid(alpha=0.3)
 
 
-def _counted(label: str, count: int, unit: str) -> str:
-    return f"{_literal(label)} ({count} {unit}{'s' * (count != 1)})"
+def counted(label: str, count: int, unit: str) -> str:
+    return f"{label} ({count} {unit}{'s' * (count != 1)})"
 
 
 def _literal(text: str) -> str:
     """Matplotlib reads $...$ as mathematics, and hides a label that starts with an underscore."""
+    text = text.encode(errors="backslashreplace").decode()  # Nor can it draw a path's stray bytes.
     return " " * text.startswith("_") + text.replace("$", r"\$")
 
 
@@ -138,7 +153,7 @@ def _curve_axes(axes: Axes, curves: Sequence[Curve], title: str) -> Tensor:
     """Draws GELU over the longest of the curves' periods, and returns the x of that."""
     half_period = math.pi / min(curve.omega for curve in curves)
     x = torch.linspace(-half_period, half_period, 1024)
-    axes.plot(x, F.gelu(x), ":", color="0.45", label="GELU")
+    axes.plot(x, F.gelu(x), ":", color=colour("gelu"), label="GELU")
     axes.set(title=title, xlabel="x", ylabel="φ(x)")
     axes.margins(x=0)
     axes.grid(alpha=0.3)

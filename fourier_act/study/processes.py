@@ -46,8 +46,16 @@ class Processes(NamedTuple):
         return result
 
 
+def default_device() -> torch.device:
+    """The GPU, if this machine has one for each of its processes."""
+    needed = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    enough = torch.cuda.is_available() and torch.cuda.device_count() >= needed
+    return torch.device("cuda" if enough else "cpu")
+
+
 @contextmanager
-def join_processes(device: torch.device) -> Iterator[Processes]:
+def join_processes(device: torch.device | None) -> Iterator[Processes]:
+    device = device or default_device()
     size = int(os.environ.get("WORLD_SIZE", 1))
     if size == 1:
         yield Processes(device)

@@ -11,6 +11,11 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
+# ImageNet's, by the number of channels.
+_MEANS = {1: (0.449,), 3: (0.485, 0.456, 0.406)}
+_DEVIATIONS = {1: (0.226,), 3: (0.229, 0.224, 0.225)}
+
+
 class Recipe(Record):
     width: int
     depth: int
@@ -34,6 +39,13 @@ class Recipe(Record):
     def channels(self) -> int:
         return len(self.mean)
 
+    def with_channels(self, channels: int) -> "Recipe":
+        if channels == self.channels:
+            return self
+        return self.model_copy(
+            update={"mean": _MEANS[channels], "deviation": _DEVIATIONS[channels]}
+        )
+
 
 def _imagenet(width: int, depth: int, heads: int) -> Recipe:
     return Recipe(
@@ -42,8 +54,8 @@ def _imagenet(width: int, depth: int, heads: int) -> Recipe:
         heads=heads,
         size=224,
         patch=16,
-        mean=(0.485, 0.456, 0.406),
-        deviation=(0.229, 0.224, 0.225),
+        mean=_MEANS[3],
+        deviation=_DEVIATIONS[3],
         augmentation="resized-crop",
         validation=10_000,
     )

@@ -18,6 +18,7 @@ from pydantic import ValidationError
 from fourier_act.atomic import write_atomically
 from fourier_act.curves.curve import Curve
 from fourier_act.curves.files import write_curve
+from fourier_act.curves.limits import parse_json, read_at_most
 from fourier_act.study.errors import StudyError
 from fourier_act.study.recipes import Record
 from fourier_act.study.settings import Settings
@@ -86,16 +87,15 @@ class Run:
     def settings(self) -> Settings:
         if not self.started:
             raise StudyError(f"{self.folder} is not a run: it has no {SETTINGS}")
-        return self._parse(Settings, SETTINGS, (self.folder / SETTINGS).read_bytes())
+        return self._parse(Settings, SETTINGS, self._read(SETTINGS))
 
     def history(self) -> list[Epoch]:
-        path = self.folder / METRICS
-        lines = path.read_bytes().splitlines() if path.exists() else []
+        lines = self._read(METRICS).splitlines() if (self.folder / METRICS).exists() else []
         return [self._parse(Epoch, METRICS, line) for line in lines if line.strip()]
 
     def result(self) -> Result | None:
-        path = self.folder / RESULT
-        return self._parse(Result, RESULT, path.read_bytes()) if path.exists() else None
+        finished = (self.folder / RESULT).exists()
+        return self._parse(Result, RESULT, self._read(RESULT)) if finished else None
 
     def curves(self) -> list[Curve]:
         """The Fourier series at the start and after each epoch. Empty for other activations."""
@@ -118,7 +118,9 @@ class Run:
             raise StudyError(f"{path} is damaged ({type(error).__name__})") from error
 
     def write(self, name: str, record: Record) -> None:
-        write_atomically(self.folder / name, f"{record.model_dump_json(indent=2)}\n".encode())
+        text = json.dumps(record.model_dump(), indent=2, ensure_ascii=False)
+        # A path's bytes that are not UTF-8 become JSON escapes, which read back as the same path.
+        write_atomically(self.folder / name, f"{text}\n".encode(errors="backslashreplace"))
 
     def save(self, checkpoint: Checkpoint) -> None:
         history = [epoch.model_dump() for epoch in checkpoint.history]
@@ -138,15 +140,28 @@ class Run:
         torch.save(state, content)
         write_atomically(self.folder / name, content.getvalue())
 
+    def _read(self, name: str) -> bytes:
+        try:
+            with (self.folder / name).open("rb") as file:
+                return read_at_most(file)
+        except ValueError as error:
+            raise StudyError(f"cannot read {self.folder / name}: {error}") from error
+
     def _parse(self, kind: type[AnyRecord], name: str, content: bytes) -> AnyRecord:
         try:
-            return kind.model_validate(json.loads(content))
+            return kind.model_validate(parse_json(content))
         except ValidationError as error:
             first = error.errors()[0]
             reason = " ".join([*map(str, first["loc"]), first["msg"]])
             raise StudyError(f"cannot read {self.folder / name}: {reason}") from error
         except ValueError as error:
-            raise StudyError(f"{self.folder / name} is not valid JSON: {error}") from error
+            raise StudyError(f"cannot read {self.folder / name}: {error}") from error
+
+
+def curve_label(path: Path) -> str:
+    """A run's own files all have the same names, so they go by their folder's."""
+    own = path.stem in {Path(name).stem for name in (CURVE, BEST, LAST)}
+    return f"{path.absolute().parent.name if own else path.stem} curve"
 
 
 def find_runs(folders: Iterable[Path]) -> list[Run]:

@@ -13,11 +13,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fourier_act.study.data import Loader, Splits
 from fourier_act.study.errors import StudyError
+from fourier_act.study.images import Images
 from fourier_act.study.model import shared_curve
 from fourier_act.study.recipes import Recipe
 from fourier_act.study.runs import Checkpoint, Epoch, Result, Score, best_epoch
 from fourier_act.study.settings import Settings
-from fourier_act.study.sources import Images
 
 
 def rate_factor(recipe: Recipe, steps: int, step: int) -> float:

@@ -121,7 +121,7 @@ def test_a_label_may_be_changed_in_any_editor_and_stays_text(encoding, capsys):
     run("compare runs --format svg")
     assert r"| \<b\>\|\*é\* \_my_relu | 1,000 " in capsys.readouterr().out
     path.write_text(text[:-1], encoding)
-    assert "settings.json is not valid JSON" in refusal("compare runs", capsys)
+    assert "settings.json: it is not valid JSON" in refusal("compare runs", capsys)
 
 
 def test_the_first_releases_runs_still_resume_and_compare(capsys):

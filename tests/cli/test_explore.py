@@ -104,13 +104,15 @@ def test_gelu_has_its_published_fit_and_errors(applet):
     assert table(applet) == pytest.approx([0.70606926, -0.70490285, 0.02611167, 1, -0.5], abs=1e-6)
     assert errors(applet) == [0.446, 0.181]
     slider = applet.get_by_role("slider", name="Harmonics")
-    slider.press("End")
+    slider.fill("21")
     assert (len(table(applet)), errors(applet)[0]) == (43, 0.152)
+    slider.press("End")
+    assert len(table(applet)) == 129
     slider.press("Home")
     assert len(table(applet)) == 3
 
 
-@pytest.mark.parametrize(("harmonics", "omega"), [(1, 0.2), (21, 1.0), (5, 3.0)])
+@pytest.mark.parametrize(("harmonics", "omega"), [(1, 0.2), (64, 1.0), (5, 3.0)])
 def test_all_that_is_shown_is_relus_series_in_closed_form(applet, harmonics, omega):
     k, half = np.arange(1, harmonics + 1), np.pi / omega
     a, b = half * ((-1) ** k - 1) / (k * np.pi) ** 2, -half * (-1) ** k / (k * np.pi)

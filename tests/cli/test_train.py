@@ -7,12 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 from matplotlib.image import imread
+from PIL import Image
 from support.paths import DOCS
 from support.study import contents, idx_folder, image_folder, metrics, record, refusal, run, weights
 
 import fourier_act as fa
 from fourier_act.cli import main
-from fourier_act.study import runs, training
+from fourier_act.study import processes, runs, training
+from fourier_act.study.processes import default_device
 from fourier_act.study.recipes import PRESETS
 from fourier_act.study.sources import read_source
 
@@ -153,10 +155,53 @@ def test_vit_3m_takes_real_steps_from_an_image_folder():
         checkpoint.unlink()  # pytest keeps its folders, and these are large.
 
 
+@pytest.mark.parametrize(
+    ("options", "mode", "patch", "patches"),
+    [
+        ("--preset vit-100k --image-size 64 --patch-size 8", "RGB", (3, 8, 8), 64),
+        ("--preset vit-100k --grey", "RGB", (1, 4, 4), 49),
+        ("--preset vit-100k --image-size 12", "L", (1, 4, 4), 9),
+        ("--image-size 32 --grey", "RGB", (1, 16, 16), 4),
+    ],
+)
+def test_photos_take_the_size_that_is_asked_for_and_keep_their_colour(
+    options, mode, patch, patches
+):
+    for path in image_folder(flat=5).glob("flat/*/*"):
+        with Image.open(path) as picture:
+            picture.convert(mode).save(path)
+    run(f"train --data images/flat {options} --activation gelu --epochs 1 --workers 0 --out run")
+    state = weights("run")
+    assert state["patch_embed.proj.weight"].shape[1:] == patch
+    assert state["pos_embed"].shape[1] == patches + 1
+    run("train --resume run")
+    for checkpoint in Path("run").glob("*.pt"):
+        checkpoint.unlink()
+
+
+@pytest.mark.parametrize(
+    ("gpus", "local", "device"), [(0, 1, "cpu"), (1, 1, "cuda"), (2, 2, "cuda"), (1, 2, "cpu")]
+)
+def test_the_default_is_the_gpu_if_each_process_can_have_one(gpus, local, device, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(local))
+    assert default_device() == torch.device(device)
+
+
+def test_a_run_that_began_on_the_cpu_resumes_there(monkeypatch, capsys):
+    monkeypatch.setattr(processes, "default_device", lambda: torch.device("cuda"))
+    run(f"{QUICK} --activation gelu --device cpu --out run")
+    Path("run/result.json").unlink()
+    run("train --resume run")
+    assert capsys.readouterr().out.count(", on cpu,") == 2
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_training_on_a_gpu(capsys):
-    run("train --epochs 12 --device cuda --precision bfloat16 --out run")
-    assert "Backend: reference" not in capsys.readouterr().out
+def test_training_on_a_gpu(monkeypatch, capsys):
+    monkeypatch.setattr(processes, "default_device", default_device)
+    run("train --epochs 12 --precision bfloat16 --out run")
+    assert re.search("Backend: (cuda|triton), on cuda", capsys.readouterr().out)
     assert record("run", "result.json")["best"]["accuracy"] > 0.85
 
 
@@ -176,6 +221,7 @@ def test_an_existing_run_is_never_changed(capsys):
         f"{QUICK} --activation gelu --out run": "holds a run already",
         "train --resume run --epochs 2": "recipe.epochs is 1 in one and 2",
         "train --resume run --activation relu": "gelu in one and relu",
+        "train --resume run --image-size 32": "recipe.size is 28 in one and 32",
         "train --resume run --seed 3": "seed is 0 in one and 3",
         "train --resume run --data digits": "data_digest",
         "train --resume run --out other": "its own folder",
@@ -202,6 +248,8 @@ def test_an_existing_run_is_never_changed(capsys):
         ("--preset vit-100k", "needs --data"),
         ("--data idx --validation 50", "cannot hold out 50 of 50"),
         ("--data idx --batch-size 46", "--batch-size must be from 1"),
+        ("--data idx --image-size 30", "multiple of --patch-size, from 1 to 64 times it; got 30"),
+        ("--data idx --image-size 260", "from 1 to 64 times it; got 260 and 4"),
         ("--resume", "needs a run's folder"),
         ("--resume missing", "missing is not a run"),
     ],

@@ -14,9 +14,10 @@ from support.study import idx_folder, image_folder, refusal, run, write_idx
 from fourier_act.study import augment
 from fourier_act.study.data import Loader, split
 from fourier_act.study.errors import StudyError
+from fourier_act.study.images import Images
 from fourier_act.study.processes import Processes
 from fourier_act.study.recipes import PRESETS
-from fourier_act.study.sources import Images, read_source
+from fourier_act.study.sources import read_source
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 

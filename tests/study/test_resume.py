@@ -26,6 +26,7 @@ TRAIN = "train --data idx --batch-size 15 --epochs 2"
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # for the processes that tests start
     idx_folder()
     threads = torch.get_num_threads()
     torch.set_num_threads(1)

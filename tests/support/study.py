@@ -6,14 +6,22 @@ import struct
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
 from fourier_act.cli import main
 from fourier_act.curves.curve import Curve
+from fourier_act.study import processes
 from fourier_act.study.recipes import PRESETS
 from fourier_act.study.runs import Epoch, Result, Run, Score
 from fourier_act.study.settings import ActivationChoice, Settings
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu_by_default(monkeypatch):
+    """Tests compare bits, which a GPU does not repeat."""
+    monkeypatch.setattr(processes, "default_device", lambda: torch.device("cpu"))
 
 
 def run(command):

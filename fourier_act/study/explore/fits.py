@@ -6,17 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from fourier_act.contract.formulas.fourier import MAX_HARMONICS
 from fourier_act.curves.curve import Array
 from fourier_act.curves.euler import Function, fourier_coefficients
 from fourier_act.curves.targets import Target, callable_target, named_target
 from fourier_act.modules.fourier import fourier
 
-HARMONICS = 21
+HARMONICS = MAX_HARMONICS
 CORE = 2.0  # The second error is taken on [-CORE, CORE].
-STEPS = 256  # samples in a period: 12 in each ripple of the last harmonic
+STEPS = 512  # samples in a period: 8 in each ripple of the last harmonic
 
 _MIN_REACH, _MARGIN = 6.0, 1.25  # The picture shows [-6, 6], or more than the whole window.
-_PANELS = 256  # in a period, or in a shorter interval
+_PANELS = 512  # in a period, or in a shorter interval
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(4)
 
 
@@ -64,7 +65,7 @@ def _finite_target(function: Function, picture: Array) -> Target:
         target = named_target(function.lower())
     else:
         # Inside the window, which is where the coefficients have shown that it can be called.
-        target, _ = callable_target(function, np.linspace(-23.1, 22.7, 24) * np.diff(picture)[0])
+        target, _ = callable_target(function, np.linspace(-46.2, 45.4, 24) * np.diff(picture)[0])
     return checked
 
 
