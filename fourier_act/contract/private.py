@@ -144,6 +144,19 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def drop_hooks(twin: nn.Module) -> None:
+    """From a shallow copy of a module, whose original keeps them."""
+    for name in _HOOKS:
+        setattr(twin, name, type(_needed(twin, name, "patch"))())
+    vars(twin).pop("_compiled_call_impl", None)
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    """The module's own table of its submodules, with those that are None or have two names."""
+    table: dict[str, Any] = _needed(module, "_modules", "patch")
+    return table
+
+
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     return not _persistence_is_visible or buffer not in module._non_persistent_buffers_set
 
@@ -208,14 +221,47 @@ def broadcast(tensor: Tensor, group: Any) -> Tensor:
     return received
 
 
+def is_fsdp_managed(module: nn.Module) -> bool:
+    """Whether FSDP has taken the module's parameters."""
+    return bool(getattr(module, "_is_fsdp_managed_module", False))
+
+
+class FsdpHooks:
+    """What an FSDP unit does around its forward, taken off the unit to be run elsewhere."""
+
+    def __init__(self, unit: nn.Module) -> None:
+        self.unit, self.state = unit, _needed(unit, "_get_fsdp_state", "shard_activations")()
+        for name in ("_pre_forward_hook_handle", "_post_forward_hook_handle"):
+            _needed(self.state, name, "shard_activations").remove()
+        for name in ("_is_root", "_pre_forward", "_post_forward"):
+            _needed(self.state, name, "shard_activations")
+
+    def has_root(self) -> bool:
+        """Whether the forward of an FSDP unit around this one has started."""
+        return self.state._is_root is not None
+
+    def before(self) -> None:
+        # With no inputs to watch, FSDP reduces the gradient when the whole backward ends.
+        self.state._pre_forward(self.unit, (), {})
+
+    def after(self, output: Any) -> Any:
+        return self.state._post_forward(self.unit, (), output)
+
+
+def reduced_by_running_ddp() -> list[Tensor] | None:
+    """The parameters of the DDP whose forward is running. None if no such DDP can be seen."""
+    ddp = getattr(nn.parallel.DistributedDataParallel, "_active_ddp_module", None)
+    return getattr(ddp, "_module_parameters", None)
+
+
 def is_to_local(node: object) -> bool:
     """Whether it is the autograd node that DTensor.to_local() leaves."""
     return type(node).__name__ == "_ToTorchTensorBackward"
 
 
-def spec_before_to_local(x: Tensor) -> Any:
-    """The mesh and placements of the DTensor that x was just taken from, or None."""
-    return getattr(x.grad_fn, "dtensor_spec", None) if is_to_local(x.grad_fn) else None
+def spec_before_to_local(node: object) -> Any:
+    """For such a node, the mesh and placements of the DTensor. Otherwise None."""
+    return getattr(node, "dtensor_spec", None) if is_to_local(node) else None
 
 
 if MISSING:

@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fourier_act.modules.base import Activation
+from fourier_act.contract import private
 from fourier_act.modules.maxout import Maxout
-from fourier_act.modules.parameters import activation_parameters
+from fourier_act.modules.parallel import suits_any_shard
+from fourier_act.modules.parameters import activation_parameters, is_ours
 from fourier_act.ops.distributed import is_distributed, is_fsdp_unit
 from fourier_act.ops.distributed.local_shards import (
     distributed_weight,
@@ -20,6 +21,10 @@ from fourier_act.ops.distributed.local_shards import (
 __all__ = ["parallelize_activations", "shard_activations"]
 
 Model = TypeVar("Model", bound=nn.Module)
+_TOO_LATE = (
+    "a learnable activation must be patched in before the model is given to DDP or FSDP, "
+    "which would not reduce its gradient: patch the model first, and wrap it afterwards"
+)
 
 
 def _parents(model: nn.Module) -> dict[nn.Module, list[nn.Module]]:
@@ -29,7 +34,7 @@ def _parents(model: nn.Module) -> dict[nn.Module, list[nn.Module]]:
     found: dict[nn.Module, list[nn.Module]] = defaultdict(list)
     for parent in model.modules():
         for child in parent.children():
-            if isinstance(child, Activation | Maxout):
+            if is_ours(child):
                 found[child].append(parent)
     return found
 
@@ -67,7 +72,7 @@ def _fsdp_groups(model: nn.Module) -> dict[tuple[bool, torch.dtype], list[nn.Mod
         is_linear = isinstance(activation, Maxout)
         if parameter is None or is_fsdp_unit(type(activation)) or (is_linear and len(parents) == 1):
             continue
-        if getattr(activation, "_is_fsdp_managed_module", False):
+        if private.is_fsdp_managed(activation):
             raise RuntimeError(
                 "shard_activations must be called before fully_shard, which has already taken "
                 f"the parameters of {type(activation).__name__}"
@@ -84,24 +89,21 @@ class _WholeForward:
     """
 
     def __init__(self, unit: Any, model: nn.Module) -> None:
-        self.unit, self.state = unit, unit._get_fsdp_state()
-        self.state._pre_forward_hook_handle.remove()
-        self.state._post_forward_hook_handle.remove()
+        self.unit, self.hooks = unit, private.FsdpHooks(unit)
         # Not as decorators, so that importing this module leaves Dynamo alone.
         model.register_forward_pre_hook(torch.compiler.disable(self.before))  # type: ignore[no-untyped-call]
         model.register_forward_hook(torch.compiler.disable(self.after))  # type: ignore[no-untyped-call]
 
     def before(self, model: nn.Module, inputs: Any) -> None:
-        if self.state._is_root is None:
+        if not self.hooks.has_root():
             raise RuntimeError(
                 "after shard_activations(model), call fully_shard(model) too: without it "
                 "nothing would reduce the activations' gradients"
             )
-        # With no inputs to watch, FSDP reduces the gradient when the whole backward ends.
-        self.state._pre_forward(self.unit, (), {})
+        self.hooks.before()
 
     def after(self, model: nn.Module, inputs: Any, output: Any) -> Any:
-        output = self.state._post_forward(self.unit, (), output)
+        output = self.hooks.after(output)
         if not torch.is_grad_enabled():  # or it would miss the next step of the optimiser
             self.unit.reshard()
         return output
@@ -122,23 +124,17 @@ def parallelize_activations(model: Model) -> Model:
     if any(is_fsdp_unit(type(module)) for module in model.modules()):
         raise RuntimeError("parallelize_activations must be called before FSDP is applied")
     for activation, holders in parents.items():
-        if _suits_any_shard(activation):
+        if suits_any_shard(activation):
             continue
         beside = [_column_parallel_layers(holder) for holder in holders]
         for layer in (layer for layers in beside for layer in layers):
-            if _keep_placement not in layer._forward_hooks.values():
+            if not vars(layer).get("keeps_placement"):
                 layer.register_forward_hook(_keep_placement)
+                vars(layer)["keeps_placement"] = True
         # One that also serves ordinary layers keeps ordinary parameters, which suit both.
         if all(beside):
             _distribute(activation, distributed_weight(beside[0][0]).device_mesh)
     return model
-
-
-def _suits_any_shard(activation: nn.Module) -> bool:
-    """Whether it has no parameters, noise or row statistics, to which a shard would matter."""
-    if [*activation.parameters(), *activation.buffers()]:
-        return False
-    return isinstance(activation, Activation) and not activation.bind()[0].rows
 
 
 def _column_parallel_layers(holder: nn.Module) -> list[nn.Module]:
@@ -172,3 +168,28 @@ def _distribute(activation: nn.Module, mesh: Any) -> None:
             for name, buffer in list(module.named_buffers(recurse=False)):
                 if not is_distributed(buffer):
                     setattr(module, name, distribute_tensor(buffer, mesh, [Replicate()]))
+
+
+def check_not_distributed(model: nn.Module) -> None:
+    """For `patch`, which is about to add parameters that DDP and FSDP would not know."""
+    for module in model.modules():
+        if isinstance(module, nn.parallel.DistributedDataParallel) or private.is_fsdp_managed(
+            module
+        ):
+            raise RuntimeError(_TOO_LATE)
+
+
+class CheckFirstForward:
+    """Refuses curves that were added inside a DDP wrapper, which only a forward pass shows."""
+
+    def __init__(self, owner: nn.Module) -> None:
+        self.handle = owner.register_forward_pre_hook(self)
+
+    def __call__(self, owner: nn.Module, inputs: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        known = private.reduced_by_running_ddp()
+        trained = {each for each in activation_parameters(owner) if each.requires_grad}
+        if known is not None and not trained <= set(known):
+            raise RuntimeError(_TOO_LATE)
+        self.handle.remove()

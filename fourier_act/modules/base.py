@@ -26,6 +26,7 @@ class Activation(private.KeepsFloat32):
 
     trainable = True
     _unfilled = False  # built on the meta device, and not loaded since
+    _emptied = False  # built by a loader that moves each parameter there, as transformers 4 does
 
     def bind(self) -> tuple[Op, Tensor | None]:
         """The functor to run now, and its parameter table. Gates and blocks fuse through this."""
@@ -63,11 +64,12 @@ class Activation(private.KeepsFloat32):
         dtype = torch.get_default_dtype() if dtype is None else dtype
         check_dtype(dtype)
         state = torch.empty(shape, device=device, dtype=COMPUTE_DTYPE[dtype])
-        self._unfilled = state.is_meta
         if trainable:
             self.register_parameter(name, nn.Parameter(state))
         else:
             self.register_buffer(name, state)
+        self._unfilled = getattr(self, name).is_meta
+        self._emptied = self._unfilled and not state.is_meta
 
     def _state_names(self) -> list[str]:
         options = {"recurse": False, "remove_duplicate": False}
@@ -99,7 +101,9 @@ class Activation(private.KeepsFloat32):
                 entries[name] = stored
         if self._is_one_curve(entries, prefix, rest[-1]):
             super()._load_from_state_dict(state_dict, prefix, *rest)
-            self._unfilled = self._unfilled and not entries
+            # Such a loader also "loads" uninitialised memory, for what its checkpoint lacks.
+            if entries and (prefix or not self._emptied):
+                self._unfilled = False
 
     def _is_one_curve(self, entries: dict[str, Tensor], prefix: str, errors: list[str]) -> bool:
         """Whether this load has given the instance no other values, under another of its names."""
@@ -124,7 +128,8 @@ class Activation(private.KeepsFloat32):
     @_is_hf_initialized.setter
     def _is_hf_initialized(self, done: bool) -> None:
         # transformers sets this after initialising a module, which for one that it does not know
-        # is nothing: what the checkpoint lacks would stay uninitialised memory.
+        # is nothing: what the checkpoint lacks would stay uninitialised memory. It calls no method
+        # of the module, so this is the only place where the module hears of it.
         tensors = [getattr(self, name) for name in self._state_names()]
         if done and self._unfilled and not any(tensor.is_meta for tensor in tensors):
             loaded = [(t, t.detach().clone()) for t in tensors if hasattr(t, "_is_hf_initialized")]

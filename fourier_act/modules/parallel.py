@@ -6,14 +6,19 @@ parameters get their whole gradient and each shard gets a mask of its own.
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from fourier_act.contract.op import Op
 from fourier_act.modules.base import Activation
 from fourier_act.modules.layers import Layer, dropout_rate, is_fusable
 from fourier_act.modules.maxout import Maxout
 from fourier_act.ops.distributed import is_distributed
-from fourier_act.ops.distributed.local_shards import with_placement
+from fourier_act.ops.distributed.local_shards import (
+    column_mesh,
+    distributed_weight,
+    splits_columns,
+    with_placement,
+)
 from fourier_act.ops.router import activate, prepare
 
 
@@ -67,6 +72,25 @@ def gated_feed_forward(
     if seed is not None and is_distributed(gate.x) and not is_distributed(output):
         seed = _output_seed(seed, gate.x, output)
     return activate(op, output, seed=seed)
+
+
+def suits_any_shard(activation: nn.Module) -> bool:
+    """Whether it has no parameters, noise or row statistics, to which a shard would matter."""
+    if [*activation.parameters(), *activation.buffers()]:
+        return False
+    return not isinstance(activation, Activation) or not activation.bind()[0].rows
+
+
+def on_columns_of(projection: Any, activation: Layer, x: Tensor, parts: int = 1) -> Tensor:
+    """activation(x), where x has the projection's columns, or those of one of its equal `parts`."""
+    if is_distributed(x) or not splits_columns(projection):
+        return activation(x)
+    from fourier_act.ops.distributed.sharded import from_columns, local_columns
+
+    mesh, columns = column_mesh(projection), distributed_weight(projection).shape[0] // parts
+    if x.shape[-1] == columns:  # the projection gathered them
+        return activation(x)
+    return local_columns(activation(from_columns(x, mesh, columns)))
 
 
 def _output_seed(seed: Tensor, hidden: Any, output: Tensor) -> Tensor:

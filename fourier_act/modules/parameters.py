@@ -1,12 +1,43 @@
 """A model's activation parameters."""
 
+from collections.abc import Iterator
+from typing import Any
+
 from torch import nn
 
 from fourier_act.modules.base import Activation
 from fourier_act.modules.maxout import Maxout
 
 
+def is_ours(layer: object) -> bool:
+    """Whether it is one of this library's activations."""
+    return isinstance(layer, Activation | Maxout)
+
+
 def activation_parameters(model: nn.Module) -> list[nn.Parameter]:
-    """Each parameter of the model's activations, once: for counts and optimiser groups."""
-    activations = [each for each in model.modules() if isinstance(each, Activation | Maxout)]
-    return list(dict.fromkeys(p for activation in activations for p in activation.parameters()))
+    """Each parameter of the model's activations, once: for counts and optimiser groups.
+
+    Where a PEFT adapter has its own copy of an activation, only the one that runs counts.
+    """
+    return list(dict.fromkeys(p for each in _live_activations(model) for p in each.parameters()))
+
+
+def _live_activations(module: nn.Module) -> Iterator[nn.Module]:
+    if is_ours(module):
+        yield module
+        return
+    for child in (live_module(module),) if is_adapted(module) else module.children():
+        yield from _live_activations(child)
+
+
+def is_adapted(module: object) -> bool:
+    """Whether it is PEFT's holder of a module and of each adapter's copy of it."""
+    return type(module).__name__ == "ModulesToSaveWrapper"
+
+
+def live_module(holder: Any) -> nn.Module:
+    """The module that such a holder calls now."""
+    own = [name for name in holder.active_adapters if name in holder.modules_to_save]
+    is_off = holder.disable_adapters or not own
+    live: nn.Module = holder.original_module if is_off else holder.modules_to_save[own[0]]
+    return live

@@ -173,6 +173,13 @@ def fit(
     """The coefficients of P and of Q that follow the named activation, given its constants."""
     with private.without_dispatch_modes():  # a model may be built of fake tensors
         target = CATALOGUE[name].formula(torch.from_numpy(SCALED_BOUND * T), *constants).numpy()
+    return fit_values(target, degrees, form)
+
+
+def fit_values(
+    target: Array, degrees: tuple[int, int], form: str
+) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The same for any curve, given its values at 3 T."""
     search = _search(form, degrees[1])
     fits = [_descend(target, degrees[0], search, start) for start in search.starts]
     best = min(fits, key=lambda projection: float(projection.errors @ projection.errors))

@@ -106,9 +106,9 @@ def _run(
         or (table is not None and table.requires_grad)
         or (up is not None and up.requires_grad)
     )
+    if requires_grad and (table is not None or op.rows):
+        refuse_misread_shard(op, x, table)
     if requires_grad and backend is not PLAIN and torch.is_grad_enabled():
-        if table is not None or op.rows:
-            refuse_misread_shard(op, x, table)
         output: Tensor = apply(x, table, up, seed, (backend, op))
         return output
     return backend.forward(op, x, table, up, seed)

@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import copy
 import subprocess
 import sys
 import warnings
@@ -51,7 +52,7 @@ def test_no_other_file_names_a_private_part(private):
         elif isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):
             names = [*node.module.split("."), *(alias.name for alias in node.names)]
         foreign |= {f"{path.relative_to(package)}: {name}" for name in filter(is_private, names)}
-    assert not sorted(each for each in foreign if not each.startswith("integrations"))
+    assert not sorted(foreign)
 
 
 def test_this_torch_has_them_all(private):
@@ -131,6 +132,50 @@ def test_modules(private):
     module = private.KeepsFloat32()
     module.register_buffer("kept", torch.ones(1))
     assert module.half().kept.dtype == torch.float32
+
+
+def test_submodules_and_copies_without_hooks(private):
+    module = nn.Sequential(shared := nn.ReLU(), shared, None)
+    assert private.children(module) == {"0": shared, "1": shared, "2": None}
+    module.register_forward_hook(print)
+    private.drop_hooks(twin := copy.copy(module))
+    assert [private.has_hooks(each) for each in (module, twin)] == [True, False]
+    for function in (private.children, private.drop_hooks):
+        with pytest.raises(RuntimeError, match="patch needs PyTorch's _"):
+            function(object())
+
+
+def test_ddp_and_fsdp(private, tmp_path, monkeypatch):
+    from torch import distributed as dist
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        layer, seen = nn.Linear(2, 2), []
+        with layer.register_forward_pre_hook(
+            lambda *_: seen.append(private.reduced_by_running_ddp())
+        ):
+            nn.parallel.DistributedDataParallel(layer)(x := torch.ones(2))
+            layer(x)
+        assert [set(seen[0]), seen[1]] == [set(layer.parameters()), None]
+
+        layer = nn.Linear(2, 2)
+        assert not private.is_fsdp_managed(layer)
+        hooks = private.FsdpHooks(fully_shard(layer, mesh=init_device_mesh("cpu", (1,))))
+        assert private.is_fsdp_managed(layer)
+        assert not private.has_hooks(layer)
+        assert not hooks.has_root()
+        hooks.before()
+        assert type(layer.weight) is nn.Parameter  # gathered
+        hooks.after(layer(x)).sum().backward()
+        assert hooks.has_root()
+        assert layer.weight.grad.full_tensor().all()
+    finally:
+        dist.destroy_process_group()
+    with pytest.raises(RuntimeError, match="shard_activations needs PyTorch's _get_fsdp_state"):
+        private.FsdpHooks(nn.Linear(2, 2))
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="this PyTorch has no CUDA")

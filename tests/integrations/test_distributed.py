@@ -364,6 +364,25 @@ def check_fsdp_mistakes_are_loud():
         fa.shard_activations([Network()])
 
 
+def check_a_curve_that_comes_after_ddp_or_fsdp_is_refused():
+    from torch.distributed.fsdp import fully_shard
+
+    def mlp():
+        return nn.Sequential(nn.Linear(WIDTH, WIDE), nn.GELU(), nn.Linear(WIDE, WIDTH))
+
+    x, mesh = torch.randn(2, WIDTH), init_device_mesh("cpu", (2,))
+    for wrapped in (nn.parallel.DistributedDataParallel(mlp()), fully_shard(mlp(), mesh=mesh)):
+        with pytest.raises(RuntimeError, match="patch the model first"):
+            fa.patch(wrapped, "fourier")
+        expected = wrapped(x)
+        fa.patch(wrapped)
+        torch.testing.assert_close(wrapped(x), expected)
+    wrapped = nn.parallel.DistributedDataParallel(inner := mlp())
+    fa.patch(inner, "fourier")
+    with pytest.raises(RuntimeError, match="patch the model first"):
+        wrapped(x)
+
+
 def check_the_examples():
     for heading in ("DDP", "FSDP2"):
         run_page("distributed.md", only=heading)

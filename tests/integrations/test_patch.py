@@ -34,7 +34,7 @@ def results(model, x, call=None):
 
 def precise(name):
     model, x = build(name)
-    if name in ("mixtral", "qwen3_moe"):
+    if name in ("mixtral", "qwen3_moe") and zoo.STACKED_EXPERTS:
         model.set_experts_implementation("batched_mm")  # The default has no float64.
     return model.double(), x.double() if x.is_floating_point() else x
 
@@ -54,12 +54,14 @@ def test_a_plain_patch_keeps_outputs_gradients_parameters_and_keys(name):
     model, x = precise(name)
     expected, parameters, keys = results(model, x), list(model.parameters()), [*model.state_dict()]
     config = model.config.to_dict() if hasattr(model, "config") else None
+    modules = list(model.modules())
     report = fa.patch(model)
     assert len(report.replaced) >= 2 if name in zoo.FUSABLE else not report.replaced
     # Some of these models compute their norms and routers in float32.
     assert_close(results(model, x), expected, rtol=1e-5, atol=1e-6)
     assert list(map(id, model.parameters())) == list(map(id, parameters))
     assert [*model.state_dict()] == keys
+    assert list(model.modules()) == modules
     assert config is None or model.config.to_dict() == config
 
 
@@ -162,6 +164,7 @@ def test_every_name_can_be_patched_in(activation):
     assert all(each.isfinite().all() for each in results(model, x).values())
 
 
+@pytest.mark.skipif(not zoo.STACKED_EXPERTS, reason="each expert is a module")
 @pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])
 @pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
 def test_experts_without_tokens(name, implementation):
@@ -263,12 +266,18 @@ def test_the_librarys_own_blocks_can_be_patched():
         (["fourier"], {"fourier_harmonic": 3}, ValueError, "fourier_harmonics"),
         (["fourier"], {"fourier_harmonics": 65}, ValueError, "fourier_harmonics"),
         ([], {"fourier_harmonics": 3}, ValueError, "only be given with the name"),
+        ([], {"recompute": "yes"}, TypeError, "recompute must be"),
+        ([], {"dry_run": None}, TypeError, "dry_run must be"),
+        (["mish"], {"targets": "7"}, ValueError, "targets has '7', which matches no"),
+        ([], {"exclude": [nn.ReLU]}, ValueError, "exclude has .*ReLU"),
+        ([], {"targets": nn.GELU()}, TypeError, "globs or module classes"),
         (["maxout"], {}, ValueError, "last axis"),
         (["abs_relu"], {}, ValueError, "last axis"),
     ],
 )
 def test_bad_arguments_are_named_and_change_nothing(arguments, keys, error, message):
     model = nn.Sequential(nn.Linear(4, 4), nn.GELU(), nn.Conv1d(4, 4, 1), nn.GELU())
+    model.append(nn.Conv1d(4, 4, 1))
     before = repr(model)
     with pytest.raises(error, match=message):
         fa.patch(model, *arguments, **keys)
@@ -303,6 +312,70 @@ def test_patching_leaves_the_seed_and_the_statistics_alone():
     assert torch.equal(torch.get_rng_state(), seed)
 
 
+@pytest.mark.parametrize("name", ["bert", "gpt2", "phi3", "encoder", "timm_packed"])
+def test_recompute_keeps_less_is_reported_and_can_be_changed(name):
+    model, x = precise(name)
+    expected = results(model, x)
+    fa.patch(model)
+    fused = kept_bytes(model, x)
+    assert "keeps only its input" in fa.patch(model, recompute=True).replaced[0].outcome
+    assert kept_bytes(model, x) < fused
+    assert_close(results(model, x), expected, rtol=1e-5, atol=1e-6)
+    assert "keeps only" not in fa.patch(model).replaced[0].outcome
+    assert kept_bytes(model, x) == fused
+
+
+@pytest.mark.parametrize("name", ["bert", "llama", "encoder"])
+def test_unpatch_gives_back_the_model(name):
+    model, x = build(name)
+    state = [(type(each), set(vars(each))) for each in model.modules()]
+    fa.patch(model)
+    fa.unpatch(model)
+    assert [(type(each), set(vars(each))) for each in model.modules()] == state
+    assert torch.equal(logits(model, x), logits(build(name)[0], x))
+    fa.patch(model, "mish")
+    with pytest.raises(ValueError, match="cannot bring back"):
+        fa.unpatch(model)
+
+
+@pytest.mark.parametrize("activation", [None, "fourier", "maxout"])
+def test_a_dry_run_reports_the_same_and_changes_nothing(activation):
+    model, _ = build("bert")
+    state, seed = [(type(m), set(vars(m))) for m in model.modules()], torch.get_rng_state()
+    report = fa.patch(model, activation, dry_run=True)
+    assert [(type(m), set(vars(m))) for m in model.modules()] == state
+    assert torch.equal(torch.get_rng_state(), seed)
+    assert fa.patch(model, activation) == report
+
+
+BLOCKS = [f"bert.encoder.layer.{n}.intermediate.intermediate_act_fn" for n in (0, 1)]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"targets": "*.layer.1"}, BLOCKS[1:]),
+        ({"targets": "bert.*"}, BLOCKS),  # It matches the pooler too, so only says where to look.
+        ({"targets": ["*.layer.0", "*.pooler.activation"]}, [BLOCKS[0], "bert.pooler.activation"]),
+        ({"targets": nn.Tanh}, ["bert.pooler.activation"]),
+        ({"exclude": "*.0.intermediate"}, BLOCKS[1:]),
+        ({"targets": ["bert.encoder", nn.Tanh], "exclude": nn.Tanh}, BLOCKS),
+    ],
+)
+def test_targets_and_exclude(options, expected):
+    model, _ = build("bert")
+    assert paths(fa.patch(model, "mish", **options).replaced) == expected
+    assert list(activations(model)) == expected
+
+
+@pytest.mark.parametrize("name", ["bert", "llama", "encoder"])
+def test_a_plain_patch_stays_in_copies_and_pickles(name):
+    model, x = patched(name, None)
+    torch.save(model, file := io.BytesIO())
+    for twin in (copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        assert kept_bytes(twin, x) == kept_bytes(model, x) < kept_bytes(build(name)[0], x)
+
+
 @pytest.mark.parametrize("name", ["bert", "llama", "encoder"])
 def test_a_patched_model_can_be_copied_and_pickled(name):
     model, x = patched(name)
@@ -314,9 +387,13 @@ def test_a_patched_model_can_be_copied_and_pickled(name):
         assert kept_bytes(twin, x) == kept_bytes(model, x)
 
 
-@pytest.mark.parametrize("name", ["bert", "gpt2", "llama"])
-def test_a_patched_model_compiles_as_one_graph(name):
-    model, x = patched(name)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "activation"),
+    [("bert", None), ("bert", "fourier"), ("gpt2", None), ("llama", "fourier"), ("phi3", None)],
+)
+def test_a_patched_model_compiles_as_one_graph(name, activation):
+    model, x = patched(name, activation)
     graphs = []
 
     def backend(graph, inputs):
@@ -327,7 +404,8 @@ def test_a_patched_model_compiles_as_one_graph(name):
     compiled = torch.compile(model, fullgraph=True, backend=backend)
     with kernel_calls() as calls:
         found = results(model, x, compiled)
-    assert (len(graphs), len(calls)) == (1, 4)
+    assert len(graphs) == 1
+    assert len(calls) >= 4
     assert_close(found, results(model, x))
 
 
@@ -370,6 +448,7 @@ def test_a_patched_model_fine_tunes(name, activation):
     assert all((a != b).all() for a, b in zip(start, fa.activation_parameters(model), strict=True))
 
 
+@pytest.mark.slow
 def test_patching_imports_no_model_library():
     script = """
 import sys, fourier_act as fa

@@ -1,6 +1,8 @@
 """A fused MLP does all that its module's own code would, also after the module has changed."""
 
+import collections
 import copy
+import io
 
 import pytest
 import torch
@@ -80,6 +82,44 @@ class CountsOnInPlace(Mlp):
         return self.fc2(hidden)
 
 
+class AmongOtherCode(Mlp):
+    def forward(self, x, scale=2):
+        y = F.dropout(self.act(self.fc1(x.flip(0))), 0.1, training=False)
+        return self.fc2(y).flip(1) * scale if isinstance(self.act, nn.GELU) else x
+
+
+class Inherits(Mlp):
+    def forward(self, x):
+        return -super().forward(x)
+
+
+class AsksForAType(Mlp):
+    def forward(self, x):
+        return self.fc2(self.act(self.fc1(x))) if type(self.act) is nn.GELU else x
+
+
+LOG = collections.deque(maxlen=1)
+
+
+class Logs(Mlp):
+    def forward(self, x):
+        LOG.append(hidden := self.act(self.fc1(x)))
+        return self.fc2(hidden)
+
+
+class ReturnsTheHiddenValueIfAsked(Mlp):
+    def forward(self, x, both=None):
+        hidden = self.act(self.fc1(x))
+        return self.fc2(hidden) if both is None else (self.fc2(hidden), hidden)
+
+
+class ProjectsWithoutGradients(Mlp):
+    def forward(self, x):
+        with torch.no_grad():
+            hidden = self.act(self.fc1(x))
+        return self.fc2(hidden) + x
+
+
 class AlmostGelu(nn.Module):
     def forward(self, x):
         return F.gelu(x).where((x - 0.3).abs() > 0.01, 0)
@@ -98,7 +138,7 @@ def twins(model):
     return model, fused, fa.patch(fused)
 
 
-@pytest.mark.parametrize("kind", [Mlp, Gated, Functional])
+@pytest.mark.parametrize("kind", [Mlp, Gated, Functional, AmongOtherCode, Inherits])
 def test_a_users_own_mlp_is_fused(kind):
     model, fused, report = twins(kind())
     assert "in a fused MLP" in str(report)
@@ -118,6 +158,10 @@ def test_a_users_own_mlp_is_fused(kind):
         Stores,
         Branches,
         AddsInPlace,
+        AsksForAType,
+        Logs,
+        ReturnsTheHiddenValueIfAsked,
+        ProjectsWithoutGradients,
         CountsOnInPlace,
         lambda: Mlp(AlmostGelu()),
         lambda: Mlp(nn.Softplus(beta=2)),
@@ -143,7 +187,10 @@ def test_each_activation_of_transformers_keeps_its_values(name):
 def test_several_operators_become_one_kernel_outside_an_mlp_too():
     model, fused, report = twins(Stores(ACT2FN["gelu_new"]))
     assert str(report) == "Replaced 1:\n  act: NewGELUActivation() -> fa.GELUTanh()"
-    assert_close(outcome(fused), outcome(model))
+    assert type(fused.act) is type(model.act)
+    with kernel_calls() as calls:
+        assert_close(outcome(fused), outcome(model))
+    assert len(calls) == 2
 
 
 LAYERS = {
@@ -161,14 +208,18 @@ LAYERS = {
 @given(st.lists(st.sampled_from(list(LAYERS)), max_size=7))
 def test_any_sequence_of_layers_keeps_its_results(names):
     layers = [LAYERS[name]() for name in ("linear", *names, "gelu", "linear")]
-    model, fused, _ = twins(nn.Sequential(*layers).double().eval())
-    assert_close(outcome(fused), outcome(model))
+    model, fused, report = twins(nn.Sequential(*layers).double().eval())
+    assert report.replaced[-1].path == str(len(layers) - 2)
+    with kernel_calls() as calls:
+        assert_close(outcome(fused), outcome(model))
+    assert any(call.op.functor == "gelu" and call.value is not None for call in calls)
     assert_close(fused[:2](X), model[:2](X))
 
 
 CHANGES = {
     "a flag": lambda model: setattr(model, "residual", True),
     "the activation": lambda model: setattr(model, "act", nn.Tanh()),
+    "the activation's setting": lambda model: setattr(model.act, "approximate", "tanh"),
     "a projection": lambda model: setattr(model, "fc2", nn.Sequential(model.fc2, nn.Tanh())),
     "a projection's hook": lambda model: model.fc1.register_forward_hook(lambda *call: -call[2]),
     "the activation's hook": lambda model: model.act.register_forward_hook(lambda *call: -call[2]),
@@ -182,6 +233,92 @@ def test_a_later_change_takes_effect(change):
     change(model)
     change(fused)
     assert_close(outcome(fused), outcome(model))
+
+
+SWITCH = {"way": "plain"}
+
+
+class ReadsAGlobal(Mlp):
+    def forward(self, x):
+        self.calls = getattr(self, "calls", 0) + 1
+        hidden = self.fc1(x)
+        if SWITCH["way"] == "scaled":
+            hidden = 2 * hidden.clamp(max=1) - torch.cat([hidden])
+        if SWITCH["way"] != "linear":
+            hidden = self.act(hidden)
+        if SWITCH["way"] == "stored":
+            self.hidden = hidden
+        return hidden if SWITCH["way"] == "cut" else self.fc2(hidden)
+
+
+@pytest.mark.parametrize("way", ["plain", "scaled", "linear", "stored", "cut"])
+def test_a_branch_that_no_trace_took_is_still_taken(monkeypatch, way):
+    model, fused, report = twins(ReadsAGlobal())
+    assert report.replaced
+    monkeypatch.setitem(SWITCH, "way", way)
+    assert_close(outcome(fused), outcome(model))
+    assert_close(getattr(fused, "hidden", None), getattr(model, "hidden", None))
+    assert fused.calls == 1
+
+
+def test_a_sequential_that_is_changed_later_runs_as_it_then_is():
+    model, fused, _ = twins(nn.Sequential(nn.Linear(4, 4), nn.GELU(), nn.Linear(4, 4)).double())
+    for change in (lambda m: m.append(nn.Tanh()), lambda m: m.insert(2, nn.Softmax(-1))):
+        change(model), change(fused)
+        assert_close(outcome(fused), outcome(model))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_convolutions_of_one_pixel_keep_their_layout(layout):
+    layers = nn.Conv2d(3, 8, 1), nn.GELU(), nn.Conv2d(8, 3, 1)
+    model, fused, report = twins(nn.Sequential(*layers))
+    x = torch.randn(2, 3, 4, 5).contiguous(memory_format=layout)
+    with kernel_calls() as calls:
+        assert_close(fused(x), model(x), check_stride=True)
+    assert len(calls) == len(report.replaced) == 1
+    fa.patch(fused, "prelu")
+    assert_close(fused(x), model[2](F.leaky_relu(model[0](x), 0.25)))
+
+
+def with_relu():
+    return nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Dropout(), nn.Linear(6, 4)).double().eval()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("method", ["DeepLift", "GuidedBackprop"])
+def test_captum_gives_the_same_attributions(method):
+    explain = getattr(pytest.importorskip("captum.attr"), method)
+    model, fused, report = twins(with_relu())
+    assert report.replaced
+    assert_close(*(explain(each).attribute(X[0], target=1) for each in (fused, model)))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("build", [with_relu, Gated, AmongOtherCode])
+def test_tracers_see_the_models_own_operators(build):
+    model, fused, _ = twins(build())
+    traced = [torch.jit.trace(each, X).inlined_graph.nodes() for each in (fused, model)]
+    assert [node.kind() for node in traced[0]] == [node.kind() for node in traced[1]]
+    assert_close(torch.fx.symbolic_trace(fused)(X), model(X))
+    assert_close(torch.vmap(fused)(X[None])[0], model(X))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_old_onnx_exporter_writes_the_same_file():
+    pytest.importorskip("onnx")
+    files = io.BytesIO(), io.BytesIO()
+    for model, file in zip(twins(with_relu()), files, strict=False):
+        torch.onnx.export(model, (X,), file, dynamo=False)
+    assert files[0].getvalue() == files[1].getvalue()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_says_what_to_do():
+    model, fused, _ = twins(with_relu())
+    with pytest.raises(RuntimeError, match=r"torch\.export.*unpatch"):
+        torch.jit.script(fused)
+    fa.unpatch(fused)
+    assert_close(torch.jit.script(fused)(X), model(X))
 
 
 def test_dropout_follows_the_mode_and_its_rate():
@@ -219,17 +356,64 @@ def test_a_function_call_is_replaced_and_never_runs_again():
     (curve,) = (each for each in model.children() if isinstance(each, fa.FourierActivation))
     assert not fa.patch(model, "fourier").replaced
     assert_close(model(X), model.fc2(curve(model.fc1(X))))
-    with pytest.raises(RuntimeError, match="would now run its old activation"):
-        model(X, X)
+    assert_close(model(x=X), model(X))
 
 
-def test_a_function_call_in_other_code_is_reported():
-    class Reshapes(Functional):
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv1d(3, 3, 3, padding=1), nn.Conv1d(3, 3, 3, padding=1)
+        self.head = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+        self.repeats = 1
+        self.double()
+
+    def forward(self, x):
+        for _ in range(self.repeats):
+            y = self.second(F.relu(self.first(x)).flip(0))
+            y += x
+            x = F.relu(y)
+        return torch.sigmoid(self.head(x))
+
+
+def test_function_calls_among_other_code_are_replaced_while_they_stay_the_same():
+    model = Residual()
+    report = fa.patch(model, "mish", exclude="head")
+    assert [each.path for each in report.replaced] == ["fused_activation", "fused_activation_1"]
+    hidden = F.mish(model.second(F.mish(model.first(X)).flip(0)) + X)
+    assert_close(model(X), model.head(hidden).sigmoid())
+    model.repeats = 2
+    with pytest.raises(RuntimeError, match="called 5 activation functions, and 3"):
+        model(X)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("build", "activation"),
+    [(AmongOtherCode, None), (Inherits, None), (Functional, None), (Residual, "fourier")],
+)
+def test_a_modules_own_code_compiles_as_one_graph(build, activation):
+    fa.patch(model := build(), activation)
+    torch.compiler.reset()
+    assert_close(torch.compile(model, fullgraph=True, backend="eager")(X), model(X))
+
+
+def test_a_function_call_behind_a_branch_is_reported():
+    class Chooses(Functional):
         def forward(self, x):
-            return self.fc2(F.relu(self.fc1(x.flatten(0, 1))))
+            return self.fc2(F.relu(self.fc1(x)) if x.sum() > 0 else F.elu(self.fc1(x)))
 
     with pytest.raises(ValueError, match="make it a submodule"):
-        fa.patch(Reshapes(), "raf")
+        fa.patch(Chooses(), "raf")
+
+
+def test_each_shape_that_the_first_release_pickled_opens_fused():
+    stored = torch.load(DATA / "models-0.1/pickled.pt", weights_only=False)
+    for model, expected in zip(stored["models"], stored["outputs"], strict=True):
+        with kernel_calls() as calls:
+            (output := model(stored["x"])).sum().backward()
+        assert_close(output, expected)
+        assert calls
+        assert type(model).unfused_class is type(model).__base__
 
 
 def test_a_model_pickled_by_the_first_release_loads():

@@ -6,14 +6,14 @@ import sys
 import pytest
 import torch
 from support import zoo
+from support.blocks import kept_tensors
 from support.paths import ROOT
 
 import fourier_act as fa
 
 sys.path.append(str(ROOT))  # bench is not installed
 
-from bench import checks, finetune, memory, pretrained
-from bench.suites import patched
+from bench import finetune, models, pretrained
 
 
 @pytest.fixture(scope="module", params=pretrained.SOURCES)
@@ -55,14 +55,14 @@ def test_a_step_on_the_new_curve_lowers_the_loss(real, activation):
         assert twin(*batch) < loss
 
 
-def test_the_benchmarks_contenders_share_weights_and_the_patched_one_keeps_less():
+def test_the_benchmarks_forms_share_weights_and_results_and_the_patched_one_keeps_less():
     task = pretrained.Task(zoo.build("llama")[0]).eval()
-    case = patched.build(task, "model.layers", (zoo.TOKENS, zoo.TOKENS))
-    before, _, after, _ = case.contenders
-    case.contenders = [before, after]
-    checks.check(case)
-    assert list(map(id, before.parameters)) == list(map(id, after.parameters))
-    kept = [memory.kept_for_backward(case, each)[0] for each in (before, after)]
+    forms = [models.in_form(form, task) for form in (models.UNPATCHED, models.PATCHED)]
+    logits = [each.logits(zoo.TOKENS) for each in forms]
+    torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)
+    gradients = [torch.autograd.grad(each.sin().mean(), [*task.parameters()]) for each in logits]
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+    kept = [sum(t.nbytes for t in kept_tensors(each.logits, zoo.TOKENS)) for each in forms]
     assert kept[0] - kept[1] == 2 * 2 * zoo.TOKENS.numel() * zoo.WIDE * 4
 
 

@@ -12,6 +12,7 @@ import torch
 import transformers
 from support import zoo
 from support.graphs import run_page
+from support.paths import DATA
 from support.zoo import activations, as_if_trained, build, logits, patched
 from torch.testing import assert_close
 
@@ -73,7 +74,7 @@ def test_different_curves_do_not_load_into_one(assign):
 
 
 @pytest.mark.parametrize("name", [*zoo.TRANSFORMERS, "bloom"])
-def test_from_pretrained_brings_back_the_curve_and_transformers_alone_refuses(tmp_path, name):
+def test_from_pretrained_brings_back_the_curve_and_so_do_the_usual_loaders(tmp_path, name):
     model, x = saved(tmp_path, name)
     loaded, info = fa.from_pretrained(type(model), tmp_path, output_loading_info=True)
     assert type(loaded) is type(model)
@@ -81,9 +82,9 @@ def test_from_pretrained_brings_back_the_curve_and_transformers_alone_refuses(tm
     assert_same(loaded, model, x)
     assert list(map(type, loaded.modules())) == list(map(type, model.modules()))  # and fused
     assert all(each.requires_grad for each in fa.activation_parameters(loaded))
-    for options in ({}, {"attn_implementation": "eager"}, {"experts_implementation": "eager"}):
-        with pytest.raises(ValueError, match=r"fourier_act\.from_pretrained"):
-            type(model).from_pretrained(tmp_path, **options)
+    assert_same(type(model).from_pretrained(tmp_path, attn_implementation="eager"), model, x)
+    base = transformers.AutoModel.from_pretrained(tmp_path)
+    assert_close(fa.activation_parameters(base), fa.activation_parameters(model), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -112,20 +113,73 @@ def test_settings_survive_two_rounds_and_another_patch(tmp_path, activation, opt
     assert_same(loaded, model, x)
 
 
-def test_a_folder_does_not_load_without_this_library(tmp_path):
-    saved(tmp_path, "gpt2")
+@pytest.mark.slow
+def test_a_new_process_refuses_a_folder_until_one_call_is_made(tmp_path):
+    for name in ("gpt2", "bloom"):
+        saved(tmp_path / name, name)
     script = """
 import sys, transformers
-for options in ({}, {"attn_implementation": "eager"}):
-    try:
-        transformers.GPT2LMHeadModel.from_pretrained(sys.argv[1], **options)
-    except (KeyError, ValueError) as error:
-        assert "fourier_act:fourier" in str(error)
-    else:
-        raise SystemExit("it loaded")
+load = transformers.AutoModel.from_pretrained
+for folder in sys.argv[1:]:
+    for options in ({}, {"attn_implementation": "eager"}):
+        try:
+            load(folder, **options)
+        except ValueError as error:
+            assert "fourier_act.register_with_transformers()" in str(error), error
+        else:
+            raise SystemExit("it loaded")
 assert "fourier_act" not in sys.modules
+
+import fourier_act as fa
+fa.register_with_transformers()
+for folder in sys.argv[1:]:
+    model = transformers.AutoModel.from_pretrained(folder)
+    assert len(fa.activation_parameters(model)) == 1
+
+import peft  # only now
+peft.get_peft_model(model, peft.LoraConfig()).save_pretrained(folder)
+assert "fourier_act" in open(folder + "/adapter_config.json").read()
 """
-    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+    subprocess.run(
+        [sys.executable, "-c", script, tmp_path / "gpt2", tmp_path / "bloom"], check=True
+    )
+
+
+SWAPS = {"another curve": fa.RationalActivation, "a fixed one": fa.Mish, "torch's": torch.nn.ELU}
+
+
+@pytest.mark.parametrize("make", SWAPS.values(), ids=SWAPS)
+def test_an_activation_that_was_swapped_by_hand_is_saved(tmp_path, make):
+    model, x = patched("llama")
+    model.model.layers[1].mlp.act_fn = make()
+    as_if_trained(model).save_pretrained(tmp_path)
+    assert_close(logits(type(model).from_pretrained(tmp_path), x), logits(model, x))
+
+
+def test_a_swap_by_hand_after_a_plain_patch_is_saved(tmp_path):
+    model, x = patched("llama", None)
+    model.model.layers[1].mlp.act_fn = fa.Mish()
+    model.save_pretrained(tmp_path)
+    assert_same(type(model).from_pretrained(tmp_path), model, x)
+
+
+def test_a_config_that_is_saved_by_itself_has_the_record(tmp_path):
+    model, x = patched("llama")
+    model.config.save_pretrained(tmp_path)
+    safetensors.torch.save_file(model.state_dict(), tmp_path / "model.safetensors")
+    assert_same(type(model).from_pretrained(tmp_path), model, x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_offloading_device_map_gets_the_whole_curve(tmp_path, dtype):
+    model, x = saved(tmp_path / "model", "llama", "fourier", fourier_omega=0.3)
+    places = dict.fromkeys(["lm_head", "model.embed_tokens", "model.norm"], "cpu")
+    places |= {"model.rotary_emb": "cpu", "model.layers": "disk"}
+    options = {"device_map": places, "offload_folder": tmp_path / "offloaded", "dtype": dtype}
+    loaded = type(model).from_pretrained(tmp_path / "model", **options)
+    assert_close(fa.activation_parameters(loaded), fa.activation_parameters(model), rtol=0, atol=0)
+    if dtype is torch.float32:
+        assert_same(loaded, model, x)
 
 
 def test_a_plain_patch_saves_an_ordinary_folder(tmp_path):
@@ -175,10 +229,9 @@ def test_parts_of_a_model_that_were_patched_apart_are_all_saved(tmp_path):
     fa.patch(model.model.layers[1:], "fourier")
     as_if_trained(model).save_pretrained(tmp_path)
     assert_same(fa.from_pretrained(type(model), tmp_path), model, x)
-    with pytest.raises(ValueError, match=r"fourier_act\.from_pretrained"):
-        type(model).from_pretrained(tmp_path)
 
 
+@pytest.mark.skipif(transformers.__version__ < "5", reason="its towers are not models yet")
 def test_a_model_of_two_towers(tmp_path):
     tower = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2}
     tower |= {"num_hidden_layers": 1, "vocab_size": 50, "image_size": 32}
@@ -191,9 +244,6 @@ def test_a_model_of_two_towers(tmp_path):
     loaded = fa.from_pretrained(transformers.CLIPModel, tmp_path)
     assert len(fa.activation_parameters(loaded)) == 1
     assert_close(loaded(zoo.TOKENS, zoo.IMAGES)[0], model(zoo.TOKENS, zoo.IMAGES)[0])
-    for kind in (transformers.CLIPModel, transformers.CLIPVisionModel):
-        with pytest.raises(ValueError, match=r"fourier_act\.from_pretrained"):
-            kind.from_pretrained(tmp_path)
     model.vision_model.save_pretrained(tmp_path / "vision")
     for folder in (tmp_path, tmp_path / "vision"):
         alone = fa.from_pretrained(transformers.CLIPVisionModel, folder)
@@ -230,11 +280,6 @@ def test_an_omega_that_was_loaded_after_the_patch_is_not_dropped(tmp_path):
     model.get_submodule("model.layers.0.mlp.act_fn").load_state_dict(
         fa.FourierActivation(omega=0.5).state_dict()
     )
-    model.save_pretrained(tmp_path)
-    for kind in (type(model), transformers.AutoModel):
-        with pytest.raises(ValueError, match=r"act_fn\.omega, for which"):
-            fa.from_pretrained(kind, tmp_path)
-    assert not fa.patch(model, "fourier").replaced
     model.save_pretrained(tmp_path)
     assert_same(fa.from_pretrained(type(model), tmp_path), model, x)
 
@@ -308,7 +353,7 @@ def trained_curves(model):
 def test_lora_trains_shares_and_saves_the_curve(tmp_path, activation, count):
     base, x = patched("llama", activation, fourier_omega=0.5)
     model = fa.add_to_adapter(with_lora(copy.deepcopy(base)))  # A second call changes nothing.
-    assert len(trained_curves(model)) == count
+    assert len(trained_curves(model)) == len(fa.activation_parameters(model)) == count
     train(model, x)
     for now, start in zip(trained_curves(model), fa.activation_parameters(base), strict=True):
         assert (now != start).float().mean() > 0.5
@@ -348,8 +393,8 @@ def test_an_adapter_loads_only_onto_the_activation_that_it_was_trained_with(tmp_
     with_lora(patched("llama", "raf", raf_version="B")[0]).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=r"fourier_act\.load_adapter"):
         peft.PeftModel.from_pretrained(build("llama")[0], tmp_path)
-    for base, _ in (build("llama"), patched("llama", None), patched("llama", "raf")):
-        with pytest.raises(ValueError, match=r"call fourier_act\.patch"):
+    for base, _ in (patched("llama"), patched("llama", "raf")):
+        with pytest.raises(ValueError, match="a base model that is not patched"):
             fa.load_adapter(base, tmp_path)
         assert not any("lora" in key for key in base.state_dict())
 
@@ -379,6 +424,75 @@ def test_a_saved_adapter_resumes_in_place_and_loads_beside_another(tmp_path):
     model.load_adapter(tmp_path, "default", is_trainable=True)  # as Trainer resumes
     assert len(trained_curves(model)) == 1
     assert_close(logits(model, x), expected)
+
+
+def lora(**options):
+    settings = {"r": 2, "target_modules": ["q_proj", "up_proj"], "init_lora_weights": False}
+    return peft.LoraConfig(**{**settings, **options})
+
+
+@pytest.mark.parametrize("added", [False, True])
+@pytest.mark.parametrize("activation", ["mish", "fourier", "prelu"])
+def test_an_adapter_patches_the_base_model_that_it_is_loaded_onto(tmp_path, activation, added):
+    base, x = patched("llama", activation)
+    model = peft.get_peft_model(base, lora())
+    train(fa.add_to_adapter(model) if added else model, x)
+    model.save_pretrained(tmp_path)
+    assert_close(logits(fa.load_adapter(build("llama")[0], tmp_path), x), logits(model, x))
+    with pytest.warns(match="Unexpected"), pytest.raises(ValueError, match="load_adapter"):
+        peft.PeftModel.from_pretrained(build("llama")[0], tmp_path)
+
+
+@pytest.mark.parametrize("part", ["", "base_model.model.model.layers"])
+def test_a_curve_that_is_patched_in_after_peft_is_saved_and_resumed(tmp_path, part):
+    def started():
+        model = peft.get_peft_model(build("llama")[0], lora())
+        fa.patch(model.get_submodule(part), "fourier")
+        return model
+
+    model, x = started(), zoo.TOKENS
+    train(model, x)
+    (curve,) = trained_curves(model)
+    model.save_pretrained(tmp_path)
+    assert list(map(id, trained_curves(model))) == [id(curve)]  # as the optimiser has it
+    (resumed := started()).load_adapter(tmp_path, "default", is_trainable=True)
+    for loaded in (resumed, fa.load_adapter(build("llama")[0], tmp_path)):
+        assert_close(logits(loaded, x), logits(model, x))
+    with pytest.raises(ValueError, match="merge_and_unload"):
+        fa.patch(model, "raf")
+
+
+def test_lora_on_all_of_a_mixtures_layers_loads_and_merges(tmp_path):
+    base, x = patched("mixtral")
+    model = fa.add_to_adapter(peft.get_peft_model(base, lora(target_modules="all-linear")))
+    train(model, x)
+    model.save_pretrained(tmp_path / "adapter")
+    expected, loaded = logits(model, x), fa.load_adapter(build("mixtral")[0], tmp_path / "adapter")
+    assert_close(logits(loaded, x), expected)
+    loaded.merge_and_unload().save_pretrained(tmp_path / "merged")
+    merged = type(base).from_pretrained(tmp_path / "merged")
+    assert len(fa.activation_parameters(merged)) == 1
+    assert_close(logits(merged, x), expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("activation", ["mish", "fourier"])
+def test_transformers_own_adapters_bring_the_patch_back(tmp_path, activation):
+    model, x = patched("llama", activation)
+    model.add_adapter(lora())
+    train(fa.add_to_adapter(model), x)
+    model.save_pretrained(tmp_path)
+    (loaded := build("llama")[0]).load_adapter(str(tmp_path))
+    assert_close(logits(loaded, x), logits(model, x))
+    assert len(fa.activation_parameters(loaded)) == (activation == "fourier")
+
+
+def test_a_folder_and_an_adapter_of_the_first_release_load():
+    folder = DATA / "models-0.1"
+    stored = torch.load(folder / "logits.pt")
+    model = fa.from_pretrained(transformers.AutoModelForCausalLM, folder / "model")
+    assert_close(logits(model, stored["tokens"]), stored["model"])
+    tuned = fa.load_adapter(model, folder / "adapter")
+    assert_close(logits(tuned, stored["tokens"]), stored["adapter"])
 
 
 def test_add_to_adapter_names_what_is_wrong(tmp_path):

@@ -303,6 +303,54 @@ def check_a_patched_transformer():
     assert_trains_alike(model, twin)
 
 
+class Foreign(nn.Module):
+    """MLPs that `patch` fuses whole, in part and not at all."""
+
+    def __init__(self, form):
+        super().__init__()
+        self.fc1, self.up_proj = nn.Linear(WIDTH, WIDE), nn.Linear(WIDTH, WIDE)
+        self.act, self.fc2, self.form = nn.GELU(), nn.Linear(WIDE, WIDTH), form
+        if form != "gated":
+            del self.up_proj
+
+    def forward(self, x):
+        hidden = self.act(self.fc1(x) * 2 if self.form == "scaled" else self.fc1(x))
+        if self.form == "gated":
+            hidden = (hidden * self.up_proj(x)).float()
+        return self.fc2(hidden.sin() if self.form == "unfused" else hidden) + x
+
+
+def check_every_mlp_that_patch_has_seen_needs_only_the_default_plan():
+    for form, name in itertools.product(
+        ("whole", "scaled", "gated", "unfused"), ("fourier", "abs_relu")
+    ):
+        fa.patch(model := Foreign(form), name)
+        model, twin = with_twin(model)
+        parallelized(model)
+        with torch.no_grad():
+            torch.testing.assert_close(model(x := torch.randn(3, WIDTH)) + 0, twin(x))
+        if name == "fourier" and form in ("whole", "unfused"):
+            torch.compiler.reset()
+            model.compile(fullgraph=True, backend="aot_eager")
+        assert_trains_alike(model, twin, steps=1)
+
+
+def check_a_patched_mlp_with_both_halves_in_one_projection():
+    from timm.layers import SwiGLUPacked
+
+    fa.patch(model := SwiGLUPacked(WIDTH, WIDE), "fourier")
+    model, twin = with_twin(model)
+    with torch.no_grad():  # so that each rank gets its share of both halves
+        for parameter in model.fc1.parameters():
+            parameter.copy_(
+                parameter.unflatten(0, (2, 2, -1)).transpose(0, 1).flatten(0, 2).clone()
+            )
+    x = torch.randn(3, WIDTH)
+    for each in (parallelized(model), twin):
+        each(x).square().sum().backward()
+    assert_same_gradients(model.act, twin.act)
+
+
 def check_checkpointing_and_fused_adam():
     for reentrant in (False, True):
         model, twin = with_twin(Network(fa.FourierActivation(), reentrant=reentrant))
@@ -396,6 +444,10 @@ def check_mistakes_are_loud():
     for act, problem in ((fa.FourierActivation(), "gradient"), (fa.AbsReLU(), "row statistics")):
         with pytest.raises(RuntimeError, match=f"{problem}.*parallelize_activations"):
             parallelized(Network(act))(x)
+    with pytest.raises(RuntimeError, match="parallelize_activations"):
+        fa.FourierActivation()(2 * placed(x, Shard(1)).to_local().double())
+    with pytest.raises(RuntimeError, match="parallelize_activations"):
+        torch.compile(parallelized(Network(fa.FourierActivation())).foreign, backend="aot_eager")(x)
     with pytest.raises(TypeError, match="parallelize_activations"):
         distribute_module(fa.PReLU(), line())(x)
     with pytest.raises(RuntimeError, match="after parallelize_module"):

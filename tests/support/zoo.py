@@ -16,6 +16,9 @@ from torch import nn
 import fourier_act as fa
 
 WIDTH, WIDE = 16, 24
+# From version 5, transformers keeps a mixture's experts in 3-D weights, and ViT has an MLP module.
+STACKED_EXPERTS = not transformers.__version__.startswith("4.")
+_EXPERT = "model.layers.*.mlp.experts.act_fn" if STACKED_EXPERTS else "*.experts.*.act_fn"
 _DRAW = torch.Generator().manual_seed(0)
 TOKENS = torch.randint(3, 50, (2, 7), generator=_DRAW)
 IMAGES = torch.randn(2, 3, 32, 32, generator=_DRAW)
@@ -63,7 +66,7 @@ TRANSFORMERS = {
     "vit": Kind(
         _hub("ViTForImageClassification", **_SIZES, image_size=32),
         IMAGES,
-        "vit.layers.*.mlp.activation_fn",
+        "vit.layers.*.mlp.activation_fn" if STACKED_EXPERTS else "*.intermediate_act_fn",
     ),
     "gpt2": Kind(
         _hub("GPT2LMHeadModel", n_embd=WIDTH, n_inner=WIDE, n_layer=2, n_head=2, **_WORDS),
@@ -80,12 +83,12 @@ TRANSFORMERS = {
     "mixtral": Kind(
         _hub("MixtralForCausalLM", **_EXPERTS, num_local_experts=8),
         TOKENS,
-        "model.layers.*.mlp.experts.act_fn",
+        _EXPERT,
     ),
     "qwen3_moe": Kind(
         _hub("Qwen3MoeForCausalLM", **_EXPERTS, num_experts=8, moe_intermediate_size=12),
         TOKENS,
-        "model.layers.*.mlp.experts.act_fn",
+        _EXPERT,
         12,
     ),
 }

@@ -2,10 +2,19 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
+from fourier_act.integrations.inspection.copies import quietly, shallow_copy
+from fourier_act.modules.parameters import is_ours
 
-class Projection(NamedTuple):
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+class Mixing(NamedTuple):
+    """How a projection mixes channels."""
+
     inputs: int | None = None
     outputs: int | None = None
     axis: int = -1  # of the channels: 1 for a convolution
@@ -13,29 +22,59 @@ class Projection(NamedTuple):
     depthwise: bool = False
 
 
-def projection_of(layer: Any) -> Projection | None:
+def mixing_of(layer: Any) -> Mixing | None:
     """None if the layer is not a projection. LoRA, quantised and sharded ones count."""
-    if not isinstance(layer, nn.Module):
+    if not isinstance(layer, nn.Module) or is_ours(layer):
         return None
-    if isinstance(layer._modules.get("base_layer"), nn.Module):
-        return projection_of(layer.base_layer)
-    sizes = vars(layer)
-    if isinstance(layer, nn.modules.conv._ConvNd):
+    if isinstance(layer, _CONVOLUTIONS + _TRANSPOSED):
         pointwise = all(size == 1 for size in layer.kernel_size)
         depthwise = 1 < layer.groups == layer.in_channels
-        return Projection(layer.in_channels or None, layer.out_channels, 1, pointwise, depthwise)
-    if "nf" in sizes and "weight" in layer._parameters:  # transformers' Conv1D
-        return Projection(sizes.get("nx"), sizes["nf"])
-    holds_weights = bool(layer._parameters or layer._buffers) and not layer._modules
+        return Mixing(layer.in_channels or None, layer.out_channels, 1, pointwise, depthwise)
+    children, sizes = dict(layer.named_children()), vars(layer)
+    if "base_layer" in children:
+        return mixing_of(children["base_layer"])
+    tensors = dict([*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)])
+    if "nf" in sizes and "weight" in tensors:  # transformers' Conv1D
+        return Mixing(sizes.get("nx"), sizes["nf"])
     is_sized = "in_features" in sizes and "out_features" in sizes
-    if is_sized and (isinstance(layer, nn.Linear) or holds_weights):
-        return Projection(sizes["in_features"] or None, sizes["out_features"])
-    weight = layer._parameters.get("weight")
-    is_matrix = weight is not None and weight.dim() == 2 and not layer._modules
-    return Projection() if is_matrix and not type(layer).__module__.startswith("torch.") else None
+    if is_sized and (isinstance(layer, nn.Linear) or (tensors and not children)):
+        return Mixing(sizes["in_features"] or None, sizes["out_features"])
+    is_matrix = "weight" in tensors and tensors["weight"].dim() == 2 and not children
+    return Mixing() if is_matrix and not type(layer).__module__.startswith("torch.") else None
 
 
 def is_dense(layer: Any) -> bool:
     """Whether it projects the last axis."""
-    projection = projection_of(layer)
-    return projection is not None and projection.axis == -1
+    mixing = mixing_of(layer)
+    return mixing is not None and mixing.axis == -1
+
+
+def is_linear_convolution(layer: Any) -> bool:
+    """Whether it is a plain convolution that applies one Linear to each position."""
+    return (
+        type(layer) in _CONVOLUTIONS
+        and layer.groups == 1
+        and layer.kernel_size == layer.stride == (1,) * len(layer.stride)
+        and layer.padding in ("same", "valid", (0,) * len(layer.stride))
+    )
+
+
+def is_renamed_linear(layer: Any) -> bool:
+    """Whether it is of a subclass of nn.Linear that computes the same, as Falcon's does.
+
+    Samples cannot show what arbitrary code does, so only transformers' classes are tried.
+    """
+    kind = type(layer)
+    if kind is nn.Linear or not isinstance(layer, nn.Linear) or list(layer.children()):
+        return False
+    if kind.forward is nn.Linear.forward:
+        return not isinstance(layer, nn.modules.lazy.LazyModuleMixin)
+    if not kind.__module__.startswith("transformers.models."):
+        return False
+    with quietly():
+        twin = shallow_copy(layer, lambda each: torch.randn([3] * each.dim(), dtype=torch.float64))
+        x = torch.randn(2, 5, 3, dtype=torch.float64)
+        try:
+            return torch.allclose(twin(x), nn.Linear.forward(twin, x), rtol=1e-9)  # type: ignore[arg-type]
+        except Exception:
+            return False

@@ -5,30 +5,32 @@ import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from functools import cache
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
-from fourier_act.integrations.inspection.projections import Projection, projection_of
+from fourier_act.integrations.inspection.projections import Mixing, mixing_of
 from fourier_act.integrations.inspection.sites import Site
 from fourier_act.integrations.inspection.tracing import (
-    Call,
+    LayerCall,
     call_of,
     chunked,
     layer_of,
     methods_using,
     trace,
 )
-from fourier_act.integrations.inspection.traits import is_ours, traits_of
+from fourier_act.integrations.inspection.traits import traits_of
+from fourier_act.modules.parameters import is_adapted, is_ours
 
 # Data flow cannot tell these from an MLP. A name is only ever a reason to leave an activation.
-_ATTENTION = re.compile(
+ATTENTION = re.compile(
     r"^(?!.*(block|layer|model)).*(attention|attn|deltanet|mamba\d?mixer|mla|mha|mh?sa)(2d)?$"
 )
 _NEVER = {
-    "it is part of an attention layer": _ATTENTION,
+    "it is part of an attention layer": ATTENTION,
     "it is part of a squeeze-excite gate": re.compile(r"^se(module|layer|block)?$|squeeze_?excit"),
     "it is part of a pooler": re.compile(r"pooler|attentionpool|pooling(head)?$"),
     "it is part of a router": re.compile(r"router$"),
@@ -42,7 +44,17 @@ _PROJECTING = (F.linear, F.conv1d, F.conv2d, F.conv3d)
 _SQUASHING = re.compile(r"(hard_?)?sigmoid|softmax", re.IGNORECASE)
 _WEIGHTING = (operator.mul, operator.matmul, torch.mul, torch.matmul, torch.bmm, "mul", "mul_")
 _SAME_SHAPE = re.compile(r"norm|drop|identity|^(add|to|float|type_as|contiguous)$", re.IGNORECASE)
+_SAME_MEMORY = re.compile(
+    r"drop|identity|^(view|reshape|flatten|contiguous|permute|transpose|to|float)$", re.IGNORECASE
+)
+_POWERS = re.compile(r"^(pow|square)_?$")
+_PRODUCTS = re.compile(r"^(mul|truediv|div)_?$")
 _ABOUT_SHAPE = (getattr, "size", "dim")
+_LIMITS = "it keeps a value within a range, as tanh, sigmoid and softplus do"
+_OUTPUT = "its result is an output, whose range a new activation would change"
+
+
+Graphs = Callable[[nn.Module, str, bool], dict[tuple[int, str], list[fx.Node]]]
 
 
 class Role(NamedTuple):
@@ -51,18 +63,18 @@ class Role(NamedTuple):
     hidden: bool = False  # a projection follows it
     convolutional: bool = False
     block: bool = False  # its MLP ends at the width at which it starts
-    discarded: bool = False  # nothing reads its result
+    overwrites: bool = False  # its operand is read again, so it matters whether it works in place
 
 
 def find_roles(model: nn.Module, sites: list[Site]) -> dict[Site, Role]:
     """The reason is empty for the feed-forward activations.
 
     In a transformer those are the activations of the blocks' MLPs. In any other network they are
-    the ones that follow a convolution, or that a projection follows.
+    the ones that a projection follows.
     """
     graphs = cache(_calls_in)
     roles = {site: _role(site, graphs) for site in sites}
-    attends = any(_ATTENTION.search(type(each).__name__.lower()) for each in model.modules())
+    attends = any(ATTENTION.search(type(each).__name__.lower()) for each in model.modules())
     blocks = {s for s, role in roles.items() if not role.reason and _is_in_a_block(s, role)}
     if attends and any(not roles[site].convolutional for site in blocks):
         chosen, reason = blocks, "it is outside the transformer's feed-forward blocks"
@@ -72,14 +84,14 @@ def find_roles(model: nn.Module, sites: list[Site]) -> dict[Site, Role]:
         chosen, reason = {site for site in ranks if ranks[site] == best}, ""
     for site, role in roles.items():
         if site not in chosen and not role.reason:
-            unranked = "it is a tanh or sigmoid" if site.traits.bounded else "no projection follows"
+            unranked = _LIMITS if site.traits.limiting else "no projection follows"
             roles[site] = role._replace(reason=reason or unranked)
     return roles
 
 
 def _rank(site: Site, role: Role) -> int:
     """A tanh between two Linears is a hidden activation only in a network that has no others."""
-    if site.traits.bounded:
+    if site.traits.limiting:
         return 1 if role.hidden else 3
     return 0 if role.hidden or role.convolutional else 2
 
@@ -94,16 +106,19 @@ def _names(site: Site) -> list[str]:
 
 def _is_in_a_block(site: Site, role: Role) -> bool:
     names = _names(site)
-    is_mlp = role.block or (role.hidden and bool(_MLP.search(names[-1])))
+    is_mlp = role.block or (role.hidden and bool(_MLP.search(f"{names[-1]} {site.name}")))
     return is_mlp and not any(map(_BESIDE_THE_BLOCKS.search, names[1:]))
 
 
-def _role(site: Site, graphs: Callable[..., dict[tuple[int, str], list[fx.Node]]]) -> Role:
+def _role(site: Site, graphs: Graphs) -> Role:
+    role = _experts_role(site.owner) or _traced_role(site, graphs)
     for reason, pattern in _NEVER.items():
         if any(map(pattern.search, _names(site))):
-            return Role(reason)
-    if (experts := _experts_role(site.owner)) is not None:
-        return experts
+            return role._replace(reason=reason)
+    return role
+
+
+def _traced_role(site: Site, graphs: Graphs) -> Role:
     role = None
     for depth in reversed(range(len(site.lineage))):  # ever more of the model, until it is clear
         module = site.lineage[depth][1]
@@ -114,10 +129,29 @@ def _role(site: Site, graphs: Callable[..., dict[tuple[int, str], list[fx.Node]]
                     found, settled = zip(*map(_role_of_call, nodes), strict=True)
                     if all(settled):
                         return _merged(found)
-                    if role is None or _merged(found).hidden:
+                    if depth == 0 and method == "forward" and any(map(_is_output, nodes)):
+                        return _merged(found)._replace(reason=_OUTPUT)
+                    if role is None or _merged(found).hidden or _merged(found).overwrites:
                         role = _merged(found)
                     break
-    return role or Role("no forward that could be followed calls it")
+    if role is None:
+        return Role("no forward that could be followed calls it")
+    is_inner = role.hidden or role.overwrites or _precedes_a_projection(site)
+    return role if is_inner else role._replace(reason=_OUTPUT)
+
+
+def _is_output(node: fx.Node) -> bool:
+    return not _reach(node, True) and bool(_reach(node, True, lambda each: each.op == "output"))
+
+
+def _precedes_a_projection(site: Site) -> bool:
+    """By the order in which the layers were made, for where the data could not be followed."""
+    names = [*(name for name, _ in site.lineage[1:]), site.name]
+    for module, name in zip(site.modules, names, strict=True):
+        later = dropwhile(lambda child: child[0] != name, module.named_children())  # noqa: B023
+        if any(mixing_of(each) for _, child in list(later)[1:] for each in child.modules()):
+            return True
+    return False
 
 
 def _merged(roles: tuple[Role, ...]) -> Role:
@@ -129,7 +163,7 @@ def _merged(roles: tuple[Role, ...]) -> Role:
         any(role.hidden for role in roles),
         any(role.convolutional for role in roles),
         any(role.block for role in roles),
-        any(role.discarded for role in roles),
+        any(role.overwrites for role in roles),
     )
 
 
@@ -143,15 +177,16 @@ def _experts_role(owner: nn.Module) -> Role | None:
     return Role("", (width, -1) if width else None, hidden=True, block=True)
 
 
-def _enters(call: Call) -> bool:
+def _enters(call: LayerCall) -> bool:
     layer = call.layer
-    opaque = is_ours(layer) or projection_of(layer) or _ATTENTION.search(_name(layer).lower())
-    return bool(layer._modules) and not opaque
+    if not list(layer.children()) or mixing_of(layer) or ATTENTION.search(_name(layer).lower()):
+        return False
+    return not is_adapted(layer) and traits_of(layer) is None
 
 
 def _calls_in(module: nn.Module, method: str, contrary: bool) -> dict[Any, list[fx.Node]]:
     calls: dict[Any, list[fx.Node]] = {}
-    for node in trace(module, method, _enters, contrary=contrary).graph.nodes:
+    for node in trace(module, method, _enters, contrary=contrary).nodes:
         if (call := call_of(node)) is not None:
             calls.setdefault(call.key, []).append(node)
     return calls
@@ -167,15 +202,15 @@ def _operation(node: fx.Node) -> str:
     return _name(node.target if call_of(node) is None else layer_of(node))
 
 
-def _projection(node: fx.Node) -> Projection | None:
+def _projection(node: fx.Node) -> Mixing | None:
     """Also for a submodule that could not be entered, which holds projections."""
     layer = layer_of(node)
     if any(node.target is function for function in _PROJECTING):
-        return Projection(axis=-1 if node.target is F.linear else 1)
+        return Mixing(axis=-1 if node.target is F.linear else 1)
     if not isinstance(layer, nn.Module) or is_ours(layer):
         return None
-    holds_one = any(projection_of(each) for each in layer.modules())
-    return projection_of(layer) or (Projection(pointwise=False) if holds_one else None)
+    holds_one = any(mixing_of(each) for each in layer.modules())
+    return mixing_of(layer) or (Mixing(pointwise=False) if holds_one else None)
 
 
 def _mixes(node: fx.Node) -> bool:
@@ -202,6 +237,8 @@ def _reach(
 
 def _role_of_call(node: fx.Node) -> tuple[Role, bool]:
     """And whether a look at more of the model could not change it."""
+    if _is_a_piece(node):
+        return Role("it is one piece of a longer formula; make that formula a module"), True
     sources, consumers = _reach(node, False), _reach(node, True)
     chain = _along(consumers[0], _sole_reader, lambda each: True) if consumers else []
     squashes = list(filter(_squashes, chain))
@@ -214,7 +251,7 @@ def _role_of_call(node: fx.Node) -> tuple[Role, bool]:
         # A residual network has 1x1 convolutions on both sides too, but a norm or a sum between.
         direct = not convolutional or not _reach(node, False, _normalises_or_adds)
         block = direct and source.inputs == consumer.outputs
-    role = Role("", _channels(node), bool(consumers), convolutional, block, _is_discarded(node))
+    role = Role("", _channels(node), bool(consumers), convolutional, block, _overwrites(node))
     # Whether the MLP's result is a gate shows only where it is used.
     used = not squashes and [each.op for each in chain[1:2]] != ["output"]
     return role, bool(sources and consumers) and used
@@ -226,10 +263,45 @@ def _sole_reader(node: fx.Node) -> list[fx.Node]:
     return readers if len(readers) == 1 and not _mixes(readers[0]) else []
 
 
-def _is_discarded(node: fx.Node) -> bool:
-    """A trace that broke off may leave a result unread too, but not go on with its operand."""
-    operands = node.all_input_nodes
-    return not node.users and any(user > node for each in operands for user in each.users)
+def _overwrites(node: fx.Node) -> bool:
+    """Whether its operand's memory is read after it, under any name."""
+    operand = _along(node, _operands, lambda n: n is node or _aliases(n))[-1]
+    names = [operand]
+    for name in names:
+        names += [user for user in name.users if _aliases(user)]
+    readers = (user for name in names for user in name.users if user.target not in _ABOUT_SHAPE)
+    return any(reader > node for reader in readers)
+
+
+def _aliases(node: fx.Node) -> bool:
+    return bool(_SAME_MEMORY.search(_operation(node)))
+
+
+def _is_a_piece(node: fx.Node) -> bool:
+    """As the sigmoid is in x * sigmoid(x), the ReLU in relu(x) ** 2, and both in tanh(softplus)."""
+    operand = node.all_input_nodes[:1]
+    if operand and _is_activation(operand[0]) and len(operand[0].users) == 1:
+        return True
+    # The operand, and what it was scaled or shifted from.
+    made_of = _along(node, _operands, lambda n: n is node or _is_scaling(n))
+    for user in node.users:
+        if _POWERS.match(_operation(user)) or (_is_activation(user) and len(node.users) == 1):
+            return True
+        if _PRODUCTS.match(_operation(user)) and not _is_scaling(user):
+            factors = (_along(n, _operands, _is_scaling)[-1] for n in user.all_input_nodes)
+            if all(factor in made_of for factor in factors):
+                return True
+    return False
+
+
+def _is_activation(node: fx.Node) -> bool:
+    return layer_of(node) is not None and traits_of(layer_of(node)) is not None
+
+
+def _is_scaling(node: fx.Node) -> bool:
+    """Arithmetic of one value with numbers."""
+    values = [each for each in node.args if isinstance(each, fx.Node) and each.op != "get_attr"]
+    return node.target in (operator.mul, operator.add, operator.truediv) and len(values) == 1
 
 
 def _squashes(node: fx.Node) -> bool:
@@ -247,7 +319,7 @@ def _channels(activation: fx.Node) -> tuple[int, int] | None:
     node, parts, axis = activation.all_input_nodes[0], 1, None
     if node.target is operator.getitem and (chunks := chunked(node.all_input_nodes[0])):
         node, (parts, axis) = node.all_input_nodes[0].all_input_nodes[0], chunks
-    for before in _along(node, lambda each: each.all_input_nodes, _keeps_shape):
+    for before in _along(node, _operands, _keeps_shape):
         projection, layer = _projection(before), layer_of(before)
         if projection and projection.outputs and axis in (None, projection.axis):
             return projection.outputs // parts, projection.axis
@@ -258,6 +330,10 @@ def _channels(activation: fx.Node) -> tuple[int, int] | None:
             if (projection := _projection(after)) and projection.inputs:
                 return projection.inputs, projection.axis
     return None
+
+
+def _operands(node: fx.Node) -> list[fx.Node]:
+    return [each for each in node.all_input_nodes if each.op != "get_attr"]
 
 
 def _along(
@@ -272,9 +348,12 @@ def _along(
 
 
 def _keeps_shape(node: fx.Node) -> bool:
-    layer = layer_of(node)
     if _projection(node):
         return False
-    is_activation = layer is not None and traits_of(layer) is not None
-    is_scaling = node.target is operator.mul and len(node.all_input_nodes) == 1
-    return is_activation or is_scaling or bool(_SAME_SHAPE.search(_operation(node)))
+    return _is_activation(node) or _is_scaling(node) or bool(_SAME_SHAPE.search(_operation(node)))
+
+
+def source_of(activation: fx.Node) -> fx.Node | None:
+    """The call of the projection whose channels the activation gets."""
+    before = _along(activation, _operands, _keeps_shape)[-1]
+    return before if mixing_of(layer_of(before)) else None

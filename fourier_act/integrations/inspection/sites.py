@@ -1,6 +1,6 @@
 """The places where a model has an activation: finding them, and filling one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,10 +8,11 @@ import torch
 from torch import nn
 
 from fourier_act.contract.op import COMPUTE_DTYPE
-from fourier_act.integrations.inspection.projections import projection_of
-from fourier_act.integrations.inspection.tracing import attributes, call_of, methods_using, trace
-from fourier_act.integrations.inspection.traits import FUNCTION_NAMES, Traits, is_ours, traits_of
+from fourier_act.integrations.inspection.projections import mixing_of
+from fourier_act.integrations.inspection.tracing import INLINE, attributes, methods_using, trace
+from fourier_act.integrations.inspection.traits import FUNCTION_NAMES, Traits, traits_of
 from fourier_act.modules.layers import is_intercepted
+from fourier_act.modules.parameters import is_adapted, is_ours, live_module
 
 Lineage = tuple[tuple[str, nn.Module], ...]  # names and modules, from the model down
 
@@ -36,7 +37,7 @@ class Site:
 
     @property
     def path(self) -> str:
-        return ".".join([*(name for name, _ in self.lineage[1:]), self.name])
+        return path_of(self.lineage, self.name)
 
     @property
     def hooked(self) -> bool:
@@ -47,6 +48,64 @@ class Site:
         return [module for _, module in self.lineage]
 
 
+def path_of(lineage: Lineage, *names: str) -> str:
+    return ".".join([*(name for name, _ in lineage[1:]), *names])
+
+
+def find_sites(
+    model: nn.Module, is_one: Callable[[str, nn.Module], bool] = lambda path, layer: False
+) -> list[Site]:
+    """`is_one` can vouch for a module that does not look like an activation."""
+    seen: set[nn.Module] = set()
+
+    def sites_under(lineage: Lineage) -> Iterator[Site]:
+        module = lineage[-1][1]
+        if module in seen or is_ours(module) or isinstance(module, torch.jit.ScriptModule):
+            return
+        seen.add(module)
+        inline = {site.name: site for site in _inline_sites(lineage)}
+        for name, layer in attributes(module):
+            if name in inline:
+                continue
+            layer = live_module(layer) if is_adapted(layer) else layer
+            if (traits := traits_of(layer)) is not None:
+                yield Site(lineage, name, layer, traits)
+            elif isinstance(layer, nn.Module) and mixing_of(layer) is None:
+                if not list(layer.children()) and is_one(path_of(lineage, name), layer):
+                    yield Site(lineage, name, layer, Traits())
+                else:
+                    yield from sites_under((*lineage, (name, layer)))
+        yield from inline.values()
+
+    return list(sites_under((("", model),)))
+
+
+def site_at(model: nn.Module, path: str) -> Site | None:
+    """The place that a saved path names, whatever it holds. None if the model has no such place."""
+    *names, last = path.split(".")
+    lineage: Lineage = (("", model),)
+    for name in names:
+        child = getattr(lineage[-1][1], name, None)
+        if not isinstance(child, nn.Module):
+            return None
+        lineage += ((name, child),)
+        while isinstance(getattr(lineage[-1][1], "base_layer", None), nn.Module):  # PEFT's wrapper
+            lineage += (("base_layer", lineage[-1][1].get_submodule("base_layer")),)
+    if last.startswith(INLINE):
+        return next((site for site in _inline_sites(lineage) if site.name == last), None)
+    layer = getattr(lineage[-1][1], last, None)
+    return None if layer is None else Site(lineage, last, layer, Traits())
+
+
+def _inline_sites(lineage: Lineage) -> Iterator[Site]:
+    module = lineage[-1][1]
+    if any(map(mixing_of, module.children())) and methods_using(module, *FUNCTION_NAMES):
+        for call in trace(module, "forward").calls:
+            if call.inline:
+                layer = live_module(call.current) if is_adapted(call.current) else call.current
+                yield Site(lineage, call.path[-1], layer, traits_of(layer) or Traits(), inline=True)
+
+
 class Placement(NamedTuple):
     device: torch.device
     dtype: torch.dtype
@@ -54,48 +113,23 @@ class Placement(NamedTuple):
 
 def placement(modules: list[nn.Module]) -> Placement:
     """For an activation in the last of these nested modules: that of the nearest weight."""
-    weights = (weight for module in reversed(modules) for weight in _weights(module))
-    weight = next((each for each in weights if each.dtype in COMPUTE_DTYPE), torch.empty(0))
-    return Placement(weight.device, weight.dtype)
+    for outer in reversed(modules):
+        for module, weight in _weights(outer):
+            if weight.dtype in COMPUTE_DTYPE:
+                # Between calls, accelerate keeps an offloaded weight on the meta device.
+                hook = vars(module).get("_hf_hook")
+                device = getattr(hook, "execution_device", None) if weight.is_meta else None
+                return Placement(
+                    torch.device(weight.device if device is None else device), weight.dtype
+                )
+    return Placement(torch.get_default_device(), torch.get_default_dtype())
 
 
-def _weights(module: nn.Module) -> Iterator[torch.Tensor]:
+def _weights(module: nn.Module) -> Iterator[tuple[nn.Module, torch.Tensor]]:
     if not is_ours(module):
-        yield from module.parameters(recurse=False)
+        yield from ((module, weight) for weight in module.parameters(recurse=False))
         for child in module.children():
             yield from _weights(child)
-
-
-def find_sites(model: nn.Module) -> list[Site]:
-    return list(_sites_under((("", model),), set()))
-
-
-def _sites_under(lineage: Lineage, seen: set[nn.Module]) -> Iterator[Site]:
-    module = lineage[-1][1]
-    if module in seen or is_ours(module) or isinstance(module, torch.jit.ScriptModule):
-        return
-    seen.add(module)
-    inline = {site.name: site for site in _inline_sites(lineage)}
-    for name, layer in attributes(module):
-        if name in inline:
-            continue
-        if (traits := traits_of(layer)) is not None:
-            yield Site(lineage, name, layer, traits)
-        elif isinstance(layer, nn.Module) and projection_of(layer) is None:
-            yield from _sites_under((*lineage, (name, layer)), seen)
-    yield from inline.values()
-
-
-def _inline_sites(lineage: Lineage) -> Iterator[Site]:
-    module = lineage[-1][1]
-    if not any(map(projection_of, module.children())):
-        return
-    if "forward" in methods_using(module, *FUNCTION_NAMES):
-        for node in trace(module, "forward", lambda call: False).graph.nodes:
-            call = call_of(node)
-            if call is not None and call.inline:
-                layer = call.current
-                yield Site(lineage, call.path[-1], layer, traits_of(layer) or Traits(), True)
 
 
 def install(owner: nn.Module, name: str, activation: nn.Module) -> None:

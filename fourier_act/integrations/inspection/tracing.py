@@ -4,33 +4,39 @@ Unlike `torch.fx.symbolic_trace` this changes no global state, fires no hook, an
 branches on tensors by guessing. A trace says whether it had to guess.
 """
 
+import gc
 import inspect
 import operator
+import re
+import weakref
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 from torch.fx.proxy import GraphAppendingTracer
 
-from fourier_act.integrations.inspection.sandbox import quietly, shallow_copy, unfused
+from fourier_act.contract import private
+from fourier_act.integrations.inspection.copies import quietly, shallow_copy, unfused
 from fourier_act.integrations.inspection.traits import is_function
 
 Path = tuple[str, ...]
 # The name of the submodule that takes the place of a function call in a forward.
 INLINE = "fused_activation"
 MOST_GUESSES = 10_000
+_DEVICES = ("cpu", "cuda")
 
 
-class Call(NamedTuple):
+class LayerCall(NamedTuple):
     """What a `call_module` node calls: the attribute `path[-1]` of `owner`."""
 
     owner: nn.Module
     path: Path  # from the traced module
     layer: Any
-    inline: bool = False  # a function call, where the attribute does not exist yet
+    inline: bool = False  # a function call, for which the attribute need not exist
 
     @property
     def key(self) -> tuple[int, str]:
@@ -39,22 +45,38 @@ class Call(NamedTuple):
     @property
     def current(self) -> Any:
         """What runs there today: an earlier patch may have replaced a function call."""
-        return self.owner._modules.get(self.path[-1], self.layer) if self.inline else self.layer
+        return getattr(self.owner, self.path[-1], self.layer) if self.inline else self.layer
 
 
 class Trace(NamedTuple):
-    graph: fx.Graph
+    nodes: list[fx.Node]
     exact: bool  # nothing was guessed, and nothing failed
-    entered: list[Call]
+    complete: bool  # it reached the end, through no loop over a tensor
+    stores: bool  # the method assigned to an attribute of its module
+
+    @property
+    def calls(self) -> list[LayerCall]:
+        return [call for call in map(call_of, self.nodes) if call is not None]
 
 
-def call_of(node: Any) -> Call | None:
+def call_of(node: Any) -> LayerCall | None:
     return node.meta.get("call") if isinstance(node, fx.Node) else None
 
 
 def layer_of(node: Any) -> Any:
     call = call_of(node)
     return None if call is None else call.layer
+
+
+def inline_name(number: int) -> str:
+    """For a forward's first, second... call of an activation function."""
+    return f"{INLINE}_{number}" if number else INLINE
+
+
+def with_settings(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """The function of x alone. Most hand their settings over by name, but softplus is built in."""
+    names = ("beta", "threshold") if function is nn.functional.softplus else ()
+    return partial(function, **dict(zip(names, arguments, strict=False)), **keywords)
 
 
 def chunked(node: fx.Node) -> tuple[Any, Any] | None:
@@ -67,18 +89,43 @@ def chunked(node: fx.Node) -> tuple[Any, Any] | None:
 
 def attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:
     """The submodules, and the functions that may be activations, as the module's code sees them."""
-    own = vars(module)
-    for name, child in module._modules.items():
+    own, children = vars(module), private.children(module)
+    for name, child in children.items():
         if child is not None and name not in own:
             yield name, child
     for name, value in own.items():
         named_so = isinstance(value, FunctionType | partial) and name.lstrip("_").startswith("act")
-        if is_function(value) or named_so or (name in module._modules and value is not None):
+        if is_function(value) or named_so or (name in children and value is not None):
             yield name, value
 
 
+def names_in(function: Any) -> set[str]:
+    """The attributes and globals that a function mentions."""
+    return set(getattr(getattr(inspect.unwrap(function), "__code__", None), "co_names", ()))
+
+
+def names_reached(module: nn.Module, method: str) -> set[str]:
+    """Those that the method mentions, with the methods that it overrides or may call."""
+    kinds = [kind for kind in unfused(type(module)).__mro__ if kind not in (nn.Module, object)]
+    names = [method]
+    for name in names:
+        functions = (vars(kind).get(name) for kind in kinds)
+        for function in (each for each in functions if isinstance(each, FunctionType)):
+            found = names_in(function) - set(names)
+            names += found - {"type"} if "type" in found and not _calls_type(function) else found
+    return set(names)
+
+
+def _calls_type(function: FunctionType) -> bool:
+    """Tells type(x) from x.device.type, if the source is there."""
+    try:
+        return bool(re.search(r"(?<![.\w])type\b", inspect.getsource(function)))
+    except OSError:
+        return True
+
+
 def methods_using(module: nn.Module, *names: str) -> list[str]:
-    """The methods whose code mentions one of these names."""
+    """The methods that mention one of these names."""
     found: dict[str, Any] = {}
     for kind in reversed(unfused(type(module)).__mro__):
         if kind not in (nn.Module, object):
@@ -88,64 +135,102 @@ def methods_using(module: nn.Module, *names: str) -> list[str]:
         for method, function in found.items()
         if isinstance(function, FunctionType)
         and not method.startswith("__")
-        and not set(names).isdisjoint(inspect.unwrap(function).__code__.co_names)
+        and not names_in(function).isdisjoint(names)
     ]
 
 
 def trace(
     module: nn.Module,
     method: str,
-    enters: Callable[[Call], bool],
+    enters: Callable[[LayerCall], bool] = lambda call: False,
     training: bool = False,
     contrary: bool = False,
+    optional: bool = False,
 ) -> Trace:
-    """`enters` picks the submodules whose forward to follow. `contrary` reverses the guesses."""
+    """`enters` picks the submodules whose forward to follow.
+
+    `contrary` reverses the guesses, and `optional` gives the optional arguments too. Each node's
+    `meta` has its `context`, and `stored` if something still held its value when the method ended.
+    """
     tracer = _Tracer(enters, training, contrary)
-    with quietly():
+    # With autocast on, a block of code that turns it off shows.
+    with quietly(), torch.enable_grad(), _autocast(training), _leaving_no_garbage():
+        twin = tracer.twin(module, ())
+        before = dict(vars(twin))
         try:
-            function = getattr(unfused(type(module)), method)
-            inputs = [tracer.make("placeholder", name) for name in _required(function)]
-            output = tracer.run(module, (), partial(function, tracer.twin(module, ())), *inputs)
-            tracer.make("output", "output", output)
+            function = getattr(type(twin), method)
+            inputs = (tracer.make("placeholder", name) for name in _inputs(function, optional))
+            tracer.make("output", "output", tracer.run(module, (), function, twin, *inputs))
         except Exception:  # Placeholders are not tensors. What was seen until then still holds.
-            tracer.exact = False
-    return Trace(tracer.graph, tracer.exact, tracer.entered)
+            tracer.exact = tracer.complete = False
+    for node, proxy in tracer.proxies:
+        node.meta["stored"] = proxy() is not None
+    stores = any(value is not before.get(name) for name, value in vars(twin).items())
+    return Trace(list(tracer.graph.nodes), tracer.exact, tracer.complete, stores)
 
 
-def _required(function: Callable[..., Any]) -> list[str]:
+@contextmanager
+def _leaving_no_garbage() -> Iterator[None]:
+    """Unpacking a proxy leaves the frame in a cycle, whose variables would pass for stored ones."""
+    was_enabled = gc.isenabled()
+    gc.disable()  # so that all of it is still in the youngest generation
+    try:
+        yield
+    finally:
+        gc.collect(0)
+        if was_enabled:
+            gc.enable()
+
+
+@contextmanager
+def _autocast(enabled: bool) -> Iterator[None]:
+    """The flags alone, as torch.autocast refuses a device that the machine lacks."""
+    before = [torch.is_autocast_enabled(device) for device in _DEVICES]
+    for device in _DEVICES:
+        torch.set_autocast_enabled(device, enabled)
+    try:
+        yield
+    finally:
+        for device, was in zip(_DEVICES, before, strict=True):
+            torch.set_autocast_enabled(device, was)
+
+
+def _inputs(function: Callable[..., Any], optional: bool) -> list[str]:
     _, *parameters = inspect.signature(function).parameters.values()
     positional = [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    return [each.name for each in positional if each.default is each.empty] or ["x"]
+    return [each.name for each in positional if optional or each.default is each.empty] or ["x"]
+
+
+class _Placeholder(fx.Proxy):
+    @property
+    def device(self) -> torch.device:
+        """A guess, so that asking for it does not count as reading the value."""
+        self.tracer.exact = False  # type: ignore[attr-defined]
+        return torch.device("cpu")
 
 
 class _Tracer(GraphAppendingTracer):
-    def __init__(self, enters: Callable[[Call], bool], training: bool, contrary: bool) -> None:
+    def __init__(self, enters: Callable[[LayerCall], bool], training: bool, contrary: bool) -> None:
         super().__init__(fx.Graph())
         self.enters, self.training, self.contrary = enters, training, contrary
-        self.exact, self.guesses = True, 0
-        self.entered: list[Call] = []
+        self.exact, self.complete, self.guesses = True, True, 0
         self.running: list[tuple[nn.Module, Path, list[fx.Node]]] = []
+        self.proxies: list[tuple[fx.Node, weakref.ref[fx.Proxy]]] = []
 
-    def make(self, kind: str, target: str, *arguments: Any, **keywords: Any) -> fx.Proxy:
-        return self.create_proxy(kind, target, arguments, keywords, name="node")
+    def make(self, kind: str, target: str, *arguments: Any) -> fx.Proxy:
+        return self.create_proxy(kind, target, arguments, {}, name="node")
 
     def twin(self, module: nn.Module, path: Path) -> nn.Module:
-        twin = shallow_copy(module)
-        state = vars(twin)
-        state["training"] = self.training
-        for holder in (state, state["_parameters"], state["_buffers"]):
-            for name, value in list(holder.items()):
-                if isinstance(value, Tensor):
-                    holder[name] = self.make("get_attr", "state")
+        twin = shallow_copy(module, _without_values)
+        vars(twin).update(training=self.training, gradient_checkpointing=False)
         for name, layer in attributes(module):
-            call = Call(module, (*path, name), layer)
-            if isinstance(layer, nn.Module) and isinstance(layer._modules, dict):
+            call = LayerCall(module, (*path, name), layer)
+            if isinstance(layer, nn.Module) and not isinstance(layer, torch.jit.ScriptModule):
                 stand_in: Any = self.twin(layer, call.path)
-                record = partial(self.called, call, stand_in)
-                vars(stand_in).update(_compiled_call_impl=record, forward=record)
+                stand_in.forward = partial(self.called, call, stand_in)
             else:
                 stand_in = partial(self.called, call, None)
-            (state if name in state else state["_modules"])[name] = stand_in
+            (vars(twin) if name in vars(twin) else private.children(twin))[name] = stand_in
         return twin
 
     def run(self, module: nn.Module, path: Path, f: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -155,9 +240,8 @@ class _Tracer(GraphAppendingTracer):
         finally:
             self.running.pop()
 
-    def called(self, call: Call, twin: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def called(self, call: LayerCall, twin: Any, /, *args: Any, **kwargs: Any) -> Any:
         if twin is not None and self.enters(call):
-            self.entered.append(call)
             try:
                 return self.run(call.layer, call.path, type(twin).forward, twin, *args, **kwargs)
             except Exception:
@@ -167,23 +251,29 @@ class _Tracer(GraphAppendingTracer):
         return result
 
     def create_node(self, kind: str, target: Any, args: Any, kwargs: Any, *rest: Any) -> fx.Node:
-        settings = (args[1:], kwargs)
-        if not (is_function(target) and args) or _holds_node(settings):
-            return self.graph.create_node(kind, target, args, kwargs, "node")
-        owner, path, earlier = self.running[-1]
-        name = f"{INLINE}_{len(earlier)}" if earlier else INLINE
-        keywords = dict(zip(_SECOND_ARGUMENT.get(target.__name__, ()), args[1:], strict=False))
-        function = partial(target, **keywords, **kwargs)
-        node = self.graph.create_node("call_module", "layer", args[:1])
-        node.meta["call"] = Call(owner, (*path, name), function, inline=True)
-        self.exact = self.exact and len(keywords) == len(args) - 1
-        earlier.append(node)
+        if is_function(target) and args and not _holds_node((args[1:], kwargs)):
+            owner, path, earlier = self.running[-1]
+            function = with_settings(target, args[1:], kwargs)
+            node = self.graph.create_node("call_module", "layer", args[:1])
+            node.meta["call"] = LayerCall(owner, (*path, inline_name(len(earlier))), function, True)
+            earlier.append(node)
+        else:
+            node = self.graph.create_node(kind, target, args, kwargs, "node")
+        node.meta["context"] = torch.is_grad_enabled(), *map(torch.is_autocast_enabled, _DEVICES)
         return node
 
+    def proxy(self, node: fx.Node) -> Any:
+        proxy = _Placeholder(node, self)
+        self.proxies.append((node, weakref.ref(proxy)))
+        count = (chunked(node) or [None])[0]
+        return tuple(proxy[index] for index in range(count)) if isinstance(count, int) else proxy  # type: ignore[index]
+
     def create_arg(self, a: Any) -> Any:
+        if isinstance(a, torch.Tensor):
+            return self.make("get_attr", "state").node
         try:
             return super().create_arg(a)
-        except Exception:  # a cache, a config, a real tensor
+        except Exception:  # a cache or a config
             self.exact = False
             return None
 
@@ -195,12 +285,13 @@ class _Tracer(GraphAppendingTracer):
         return (obj.node.target is operator.eq) != self.contrary
 
     def iter(self, obj: fx.Proxy) -> Iterator[fx.Proxy]:
-        self.exact = False
+        self.exact = self.complete = False
         return iter([obj[0]])  # type: ignore[index]
 
 
-# Python functions hand their settings over by name. This one is built in.
-_SECOND_ARGUMENT = {"softplus": ("beta", "threshold")}
+def _without_values(tensor: torch.Tensor) -> torch.Tensor:
+    shape = () if nn.parameter.is_lazy(tensor) else tensor.shape
+    return torch.empty(shape, dtype=None if tensor.is_quantized else tensor.dtype, device="meta")
 
 
 def _holds_node(arguments: Any) -> bool:

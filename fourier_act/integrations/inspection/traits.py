@@ -10,21 +10,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fourier_act.backends import use_backend
-from fourier_act.integrations.inspection.sandbox import quietly, shallow_copy
-from fourier_act.modules.base import Activation
+from fourier_act.integrations.inspection.copies import numeric_copy, quietly
 from fourier_act.modules.lookup import ENTRIES
-from fourier_act.modules.maxout import Maxout
+from fourier_act.modules.parameters import is_ours
 
 _IN_F = ("relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish")
-FUNCTIONS = frozenset(
-    [getattr(F, name) for name in (*_IN_F, "hardswish", "softplus")]
-    + [torch.relu, torch.tanh, torch.sigmoid]
+FUNCTIONS = (
+    *(getattr(F, name) for name in (*_IN_F, "hardswish", "softplus")),
+    *(torch.relu, torch.tanh, torch.sigmoid),
 )
 FUNCTION_NAMES = frozenset(function.__name__ for function in FUNCTIONS)
 # Samples cannot show what arbitrary code does elsewhere, so only these classes get an equivalent.
 _LIBRARIES = ("torch.nn.modules.activation", "transformers.activations", "timm.layers.activations")
 _NAMED_LIKE_ONE = re.compile(r"(ELU|eLU|iLU|Swish|Activation)$")
-_FIXED = ("gelu", "gelu_tanh", "silu", "relu", "relu6", "selu", "mish", "hardswish", "softplus")
+_FIXED = ("gelu", "gelu_tanh", "silu", "relu", "relu6", "selu", "mish", "hardswish")
+_LIMITING = ("tanh", "sigmoid", "softplus", "softsign")
 
 
 class Formula(NamedTuple):
@@ -40,17 +40,9 @@ class Formula(NamedTuple):
 class Traits(NamedTuple):
     formula: Formula | None = None  # the one that it agrees with
     exact: bool = False  # whether that formula can stand in for it
-    bounded: bool = False  # as tanh and sigmoid are
+    limiting: bool = False  # of the kind that keeps a value in a range, as tanh and softplus do
     composite: bool = False  # several PyTorch operators, each of which keeps its operands
     inplace: bool = False
-
-    def equivalent(self) -> nn.Module:
-        assert self.formula is not None
-        return self.formula.module()
-
-
-def is_ours(layer: object) -> bool:
-    return isinstance(layer, Activation | Maxout)
 
 
 def is_function(value: object) -> bool:
@@ -62,22 +54,44 @@ def traits_of(layer: Any) -> Traits | None:
     """None if the module or function is not an activation."""
     if is_ours(layer):
         name = getattr(getattr(layer, "definition", None), "name", None)
-        formula = Formula(name) if name in (*_FIXED, "tanh", "sigmoid") else None
-        return Traits(formula, bounded=name in ("tanh", "sigmoid"))
+        is_fixed = name in _FIXED + _LIMITING and not layer.extra_repr()
+        return Traits(Formula(str(name)) if is_fixed else None, limiting=name in _LIMITING)
     if not isinstance(layer, nn.Module):
         return _probed(layer, layer, is_function(layer))
     home = type(layer).__module__
-    if layer._modules or (home.startswith("torch.") and home not in _LIBRARIES):
+    if home.startswith("torch.") and home not in _LIBRARIES:
         return None
-    if layer._parameters or layer._buffers:
-        return Traits() if _NAMED_LIKE_ONE.search(type(layer).__name__) else None
-    return _probed(_unhooked(layer, False), _unhooked(layer, True), home in _LIBRARIES)
+    # One that is built of others, as x * self.sigmoid(x) is, counts as a whole.
+    if not all(map(_is_small, layer.parameters())) or not all(map(traits_of, layer.children())):
+        return None
+    in_training = numeric_copy(layer, _typical).train()
+    if not (layer.state_dict() or list(layer.children())):
+        return _probed(as_function(layer), in_training, home in _LIBRARIES)
+    traits = _probed(as_function(layer), in_training, False)
+    if _NAMED_LIKE_ONE.search(type(layer).__name__):
+        return (traits or Traits())._replace(formula=None, limiting=False)
+    # A learnable tanh stands in for a norm layer, and a bounded staircase is a quantiser.
+    return traits if traits and not (traits.limiting and layer.state_dict()) else None
 
 
-def _unhooked(layer: nn.Module, training: bool) -> Callable[[Tensor], Tensor]:
-    twin = shallow_copy(layer)
-    twin.training = training
-    return partial(type(twin).forward, twin)
+def as_function(layer: Any) -> Callable[[Tensor], Tensor]:
+    """Another library's activation in float64 on the CPU. Per-channel values give their mean."""
+    if not isinstance(layer, nn.Module):
+        return lambda x: layer(x)
+    twin = numeric_copy(layer, _typical)
+    return lambda x: twin(x).reshape(x.shape)
+
+
+def _is_small(state: Tensor) -> bool:
+    """Whether it has at most one value for each channel."""
+    return not nn.parameter.is_lazy(state) and sum(size > 1 for size in state.shape) <= 1
+
+
+def _typical(state: Tensor) -> Tensor:
+    if state.is_meta or type(state.detach()) is not Tensor or not _is_small(state):
+        return torch.empty(0, device="meta")  # on which the call fails
+    mean = state.detach().to("cpu", torch.float64).mean()
+    return mean.reshape([1] * state.dim())
 
 
 @cache
@@ -102,7 +116,6 @@ def _probed(f: Callable[[Tensor], Tensor], in_training: Any, known: bool) -> Tra
     with quietly(), torch.inference_mode(False), torch.enable_grad():
         points = _points()
         x = points.clone().requires_grad_().clone()
-        source = x.grad_fn
         try:
             y = f(x)
             slopes = y[0, :100].diff()
@@ -111,21 +124,21 @@ def _probed(f: Callable[[Tensor], Tensor], in_training: Any, known: bool) -> Tra
             elementwise = y.shape == x.shape and _agree(f(points[:1, 5:90].clone()), y[:1, 5:90])
             if linear or not elementwise:
                 return None
-            steady = _agree(in_training(points.clone()), y)
+            trained = in_training(leaf := points.clone().requires_grad_().clone())
             candidates = [
-                *map(Formula, (*_FIXED, "tanh", "sigmoid", "softsign")),
+                *map(Formula, _FIXED + _LIMITING),
                 Formula("swish", (("beta", 1.702),)),
                 Formula("leaky_relu", (("slope", -at(-1.0)),)),
                 *(Formula(name, (("alpha", -at(-1e30)),)) for name in ("elu", "celu")),
             ]
-            bounded = max(abs(at(1e4)), abs(at(-1e4))) < 2
+            limiting = max(abs(at(1e4)), abs(at(-1e4))) < 2 or bool((y[0, 60:] > 0).all())
         except Exception:  # Any module may come here, and most take other input.
             return None
         formula = next((each for each in candidates if _computes(each, y)), None)
-        before = [node for node, _ in y.grad_fn.next_functions] if y.grad_fn else []
-        composite = any(node not in (source, None) for node in before)
-        exact = known and steady and formula is not None
-        return Traits(formula, exact, bounded, composite, x.grad_fn is not source)
+        before = [node for node, _ in trained.grad_fn.next_functions] if trained.grad_fn else []
+        composite = any(node not in (leaf.grad_fn, None) for node in before)
+        exact = known and formula is not None and _agree(trained, y)
+        return Traits(formula, exact, limiting, composite, inplace=not _agree(x, points))
 
 
 def _value_at(f: Callable[[Tensor], Tensor], x: float) -> float:

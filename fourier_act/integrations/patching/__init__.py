@@ -6,34 +6,52 @@ from torch import nn
 
 from fourier_act.config.selection import select
 from fourier_act.contract.arguments import checked_flag
-from fourier_act.integrations.patching.equivalents import swap_in_equivalents
+from fourier_act.integrations.fusion.methods import fusions_of, set_fusions
+from fourier_act.integrations.fusion.stand_ins import REDIRECTS
+from fourier_act.integrations.patching.choice import Choice, Patterns
+from fourier_act.integrations.patching.fusing import fuse_mlps
 from fourier_act.integrations.patching.replacing import replace_activations
 from fourier_act.integrations.patching.report import PatchReport
+from fourier_act.integrations.saving.places import BUILT
 from fourier_act.modules.lookup import GLU_VARIANTS
 
 
 def patch(
-    model: nn.Module, activation: object = None, share: bool = True, **keys: Any
+    model: nn.Module,
+    activation: object = None,
+    share: bool = True,
+    *,
+    recompute: bool = False,
+    targets: Patterns = None,
+    exclude: Patterns = None,
+    dry_run: bool = False,
+    **keys: Any,
 ) -> PatchReport:
-    """Change a timm, transformers or plain PyTorch model in place, and report what was done.
+    """Change a transformers, timm, diffusers or plain PyTorch model in place, and report on it.
 
     Args:
-        activation: None keeps the model's outputs, parameters and state dict keys, and fuses its
+        activation: None keeps the model's outputs, modules and state dict keys, and fuses its
             MLPs. A name, a configuration or a module replaces the feed-forward activations.
         share: Whether all blocks get one instance of fourier, raf or the given module. Other
             names always give each block its own.
+        recompute: Whether the fused MLPs keep only their input for backward.
+        targets: Path globs or classes. Only what they match is patched, and an activation that
+            they match by itself is patched whatever it is for.
+        exclude: Path globs or classes, of activations or of modules around them, to leave alone.
+        dry_run: Only report what would be done.
         keys: Those of `ffn_activation_config`. Unless they say otherwise, fourier and raf start
             as a fit to the activation that they replace.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    _check_model(model)
     share = checked_flag("share", share)
+    recompute, dry_run = checked_flag("recompute", recompute), checked_flag("dry_run", dry_run)
+    choice = Choice(model, targets, exclude)
     if keys and (activation is None or isinstance(activation, nn.Module)):
         raise ValueError(f"{', '.join(keys)} can only be given with the name of an activation")
     if activation is None:
-        return swap_in_equivalents(model)
+        return fuse_mlps(choice, recompute, dry_run)
     if isinstance(activation, nn.Module):
-        return replace_activations(model, activation, share)
+        return replace_activations(choice, activation, share, recompute, dry_run)
     if callable(activation):
         raise TypeError(f"activation must be a name, a config or an instance, got {activation!r}")
     wanted = select(activation, keys)
@@ -41,4 +59,24 @@ def patch(
         raise ValueError(
             f"activation must be elementwise: {wanted.name} is a block with weights of its own"
         )
-    return replace_activations(model, wanted, share and wanted.name in ("fourier", "raf"))
+    share = share and wanted.name in ("fourier", "raf")
+    return replace_activations(choice, wanted, share, recompute, dry_run)
+
+
+def unpatch(model: nn.Module) -> None:
+    """Undo a patch that named no activation: each module runs its own code again."""
+    _check_model(model)
+    for path, module in model.named_modules():
+        if BUILT in vars(module) or REDIRECTS in vars(module):
+            raise ValueError(
+                f"unpatch cannot bring back the activations that were replaced in "
+                f"{path or type(model).__name__}: build or load the model again"
+            )
+    for module in model.modules():
+        if fusions_of(module):
+            set_fusions(module, {})
+
+
+def _check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")

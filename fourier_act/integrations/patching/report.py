@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from fourier_act.integrations.inspection.traits import is_ours
+from fourier_act.integrations.fusion.shapes import LoneActivation, Mlp, find
+from fourier_act.integrations.inspection.projections import is_linear_convolution
+from fourier_act.modules.layers import linear_parameters
+from fourier_act.modules.parameters import is_ours
 
 HOOKED = "it has hooks, which a replacement would not run"
 
 
-class Entry(NamedTuple):
+class Finding(NamedTuple):
     path: str
     found: str
     outcome: str  # what replaced it, or why it was left
@@ -21,8 +24,8 @@ class Entry(NamedTuple):
 class PatchReport:
     """Each activation of the model is in one of the two lists. Print it for a summary."""
 
-    replaced: list[Entry] = field(default_factory=list)
-    left: list[Entry] = field(default_factory=list)
+    replaced: list[Finding] = field(default_factory=list)
+    left: list[Finding] = field(default_factory=list)
 
     def __repr__(self) -> str:
         return "\n".join(
@@ -35,9 +38,9 @@ class PatchReport:
         )
 
 
-def _lines(entries: list[Entry], joint: str) -> list[str]:
+def _lines(entries: list[Finding], joint: str) -> list[str]:
     """One line for entries that differ only in their layer's number."""
-    groups: dict[Entry, list[str]] = {}
+    groups: dict[Finding, list[str]] = {}
     for entry in entries:
         pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", entry.path)
         groups.setdefault(entry._replace(path=pattern), []).append(entry.path)
@@ -54,7 +57,22 @@ def nothing_to_patch(model: nn.Module, report: PatchReport) -> ValueError:
     )
     if report.left:
         message += f" A new activation replaces only the feed-forward ones.\n{report}"
+        message += "\nTo overrule this, name the activations themselves in `targets`."
     return ValueError(message)
+
+
+def fusion_note(module: nn.Module, mlp: Mlp) -> str:
+    if isinstance(mlp, LoneActivation):
+        return ""
+    if not mlp.last:
+        return ", in a fused gate"
+    if mlp.recompute:
+        return ", in a fused MLP that keeps only its input"
+    last = find(module, mlp.last)
+    is_owned = (
+        linear_parameters(last) or type(last) is mlp.linear_class or is_linear_convolution(last)
+    )
+    return ", in a fused MLP" + ("" if is_owned else f" whose {mlp.last[-1]} keeps its own input")
 
 
 def label(layer: Any) -> str:

@@ -1,146 +1,177 @@
-"""Learnable activations as part of a PEFT adapter.
+"""New activations and PEFT adapters.
 
 PEFT drops the saved entries that a base model has no place for. So a saved adapter's config gets a
-record of its activations, and a task type that PEFT refuses: only `load_adapter` here reads it.
+record of the base model's new activations, and a task type that PEFT alone refuses.
 """
 
 import copy
 import inspect
 import json
-import os
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
-from fourier_act.integrations.inspection.sites import install
-from fourier_act.integrations.inspection.traits import is_ours
-from fourier_act.integrations.saving.recipes import recipe_of
-from fourier_act.integrations.saving.record import RECORD
-from fourier_act.integrations.versions import require
+from fourier_act.integrations.inspection.sites import Site, install, placement, site_at
+from fourier_act.integrations.saving.places import BUILT, Replacement, new_activations
+from fourier_act.integrations.saving.recipes import CUSTOM, build, recipe_of
+from fourier_act.integrations.saving.record import RECORD, watch_configs
 from fourier_act.modules.base import same_values
+from fourier_act.modules.maxout import Maxout
+from fourier_act.modules.parameters import is_adapted, is_ours, live_module
+from fourier_act.ops.distributed import full_value
 
 Model = TypeVar("Model", bound=nn.Module)
-_REFUSED = "fourier_act: patch the base model, and load this with fourier_act.load_adapter"
+_REFUSED = "fourier_act: load this with fourier_act.load_adapter"
 
 
 def add_to_adapter(model: Model, adapter_name: str | None = None) -> Model:
-    """Make the activations of a PEFT model train, stay shared, and be saved with the adapter.
-
-    Call it after `get_peft_model`, and load what it saves with `load_adapter`. Each adapter has its
-    own curve. The default is the active adapter.
-    """
-    require("peft", "add_to_adapter")
-    from peft.utils import ModulesToSaveWrapper
-
-    peft: Any = model
-    if not isinstance(getattr(peft, "peft_config", None), dict):
+    """Give the adapter its own copy of each activation that has parameters."""
+    configs = getattr(model, "peft_config", None)
+    if not isinstance(configs, dict):
         raise TypeError(f"model must come from peft.get_peft_model, got {type(model).__name__}")
-    active = peft.active_adapters() if callable(peft.active_adapters) else peft.active_adapters
-    adapter = active[0] if adapter_name is None else adapter_name
-    if adapter not in peft.peft_config:
-        raise ValueError(f"adapter_name must be one of {list(peft.peft_config)}, got {adapter!r}")
-
-    base = _base(peft)
-    places = _places(base)
-    if not places:
+    adapter = _active(model)[0] if adapter_name is None else adapter_name
+    if adapter not in configs:
+        raise ValueError(f"adapter_name must be one of {list(configs)}, got {adapter!r}")
+    curves = _learnable(_base(model))
+    if not (curves or new_activations(_base(model))):
         raise ValueError(
             "model has no learnable activation: call fourier_act.patch on the base model first"
         )
-
-    # The caller may use the same config object for other models.
-    config = peft.peft_config[adapter] = copy.copy(peft.peft_config[adapter])
-    if base is not peft:  # transformers' own adapters report what they drop, and need no record
-        recipes = [{**_settings(module), "at": at} for module, at in places.items()]
-        config.to_dict = partial(_with_record, config, recipes)
-    for original, paths in places.items():
-        found = [base.get_submodule(path) for path in paths]
-        copies = [
-            each.modules_to_save[adapter]
-            for each in found
-            if isinstance(each, ModulesToSaveWrapper) and adapter in each.modules_to_save
-        ]
-        _check_alike(copies, paths[0])
-        for path, wrapper in zip(paths, found, strict=True):
-            if wrapper is original:
-                owner, _, name = path.rpartition(".")
-                wrapper = ModulesToSaveWrapper(original, adapter)  # type: ignore[no-untyped-call]
-                install(base.get_submodule(owner), name, wrapper)
-            else:
-                wrapper.update(adapter)
-            copies.append(wrapper.modules_to_save[adapter])
-            wrapper.modules_to_save[adapter] = copies[0]
-            copies[0].requires_grad_(False)
-            own = [name for name in active if name in wrapper.modules_to_save]
-            wrapper.set_adapter(own[:1], inference_mode=config.inference_mode)
-        config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), *paths]))
+    for curve, sites in curves.items():
+        _add(model, adapter, curve, sites)
+    record_in_configs(model)
     return model
 
 
-def load_adapter(
-    model: nn.Module, path: str | os.PathLike[str], adapter_name: str = "default", **options: Any
-) -> Any:
-    """A PEFT model with the adapter that was saved after `add_to_adapter`, and its shared curve.
+def adopt_trained_curves(model: Any) -> None:
+    """Give the active adapter each new curve that trains outside it, and would not be saved."""
+    if not has_adapters(model):
+        return
+    new = new_activations(_base(model))
+    for curve, sites in _learnable(_base(model)).items():
+        trains = any(each.requires_grad for each in curve.parameters())
+        if curve in new and trains and not any(is_adapted(site.layer) for site in sites):
+            adapter, original = _active(model)[0], copy.deepcopy(curve).requires_grad_(False)
+            for site in sites:
+                site.layer = original
+                install(site.owner, site.name, original)
+            # The adapter gets the curve itself, which an optimiser may hold.
+            _add(model, adapter, original, sites, curve)
+            curve.requires_grad_(True)
 
-    `model` is the base model, patched as it was then, or a PEFT model that gets a further adapter.
-    `options`, such as `is_trainable`, are those of `PeftModel.from_pretrained`.
-    """
-    require("peft", "load_adapter")
-    from peft import PeftModel
 
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-    config, recipes = _read_config(os.fspath(path), options)
-    here = {at: _settings(each) for each, paths in _places(_base(model)).items() for at in paths}
-    for recipe in recipes:
-        for at in recipe.pop("at"):
-            if here.get(at) != recipe:
-                raise ValueError(
-                    f"{path} was trained with {recipe} at {at}, where the model has "
-                    f"{here.get(at, 'no learnable activation')}: call fourier_act.patch on the "
-                    "base model as it was called then"
+def unwrap_curves(model: Model, merged: bool) -> Model:
+    """After an adapter is merged or unloaded: PEFT overlooks a curve inside one of its layers."""
+    for owner in list(model.modules()):
+        for name, held in list(owner.named_children()):
+            if is_adapted(held) and name in vars(owner).get(BUILT, ()):
+                install(
+                    owner,
+                    name,
+                    live_module(held) if merged else held.get_submodule("original_module"),
                 )
-    if isinstance(model, PeftModel):
-        if adapter_name in model.peft_config:
-            raise ValueError(f"adapter_name must be none of {list(model.peft_config)}")
-        config.inference_mode = not options.get("is_trainable")
-        model.add_adapter(adapter_name, config)
-        model.load_adapter(os.fspath(path), adapter_name, **options)
-    else:
-        model = PeftModel.from_pretrained(model, path, adapter_name, config=config, **options)
-    return add_to_adapter(model, adapter_name) if recipes else model
+    return model
+
+
+def has_curves(config: Any, recipes: list[dict[str, Any]]) -> bool:
+    """Whether a saved adapter has curves of its own."""
+    own = {path.replace(".base_layer", "") for path in config.modules_to_save or ()}
+    return any(path.replace(".base_layer", "") in own for each in recipes for path in each["at"])
+
+
+def has_adapters(model: Any) -> bool:
+    """Whether it is a PEFT model, or a transformers model with adapters of its own."""
+    is_peft_model = hasattr(type(model), "get_base_model")
+    return is_peft_model or bool(vars(model).get("_hf_peft_config_loaded"))
 
 
 def _base(model: Any) -> Any:
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
-def _places(base: nn.Module) -> dict[nn.Module, list[str]]:
-    """The paths of each learnable activation, whether or not PEFT has wrapped it."""
-    from peft.utils import ModulesToSaveWrapper
+def _active(model: Any) -> list[str]:
+    active = model.active_adapters
+    return list(active() if callable(active) else active)
 
-    places: dict[nn.Module, list[str]] = {}
+
+def _learnable(base: nn.Module) -> dict[nn.Module, list[Site]]:
+    """The places of each activation that has parameters, whether or not PEFT has wrapped it."""
+    places: dict[nn.Module, list[Site]] = {}
+    new = new_activations(base)
     for path, module in base.named_modules(remove_duplicate=False):
-        inner = module.original_module if isinstance(module, ModulesToSaveWrapper) else module
-        wrapped = not {"original_module", "modules_to_save"}.isdisjoint(path.split("."))
-        if is_ours(inner) and list(inner.parameters()) and not wrapped:
-            places.setdefault(inner, []).append(path)
+        inner: Any = module.original_module if is_adapted(module) else module
+        names = [name for name in path.split(".") if name != "base_layer"]
+        is_copy = not {"original_module", "modules_to_save"}.isdisjoint(names)
+        if (is_ours(inner) or inner in new) and list(inner.parameters()) and not is_copy:
+            site = site_at(base, ".".join(names))
+            assert site is not None
+            site.layer = module
+            places.setdefault(inner, []).append(site)
     return places
 
 
-def _settings(module: nn.Module) -> dict[str, Any]:
-    """Its recipe as JSON returns it, less the starting curve, which the adapter's replaces."""
-    recipe: dict[str, Any] = json.loads(json.dumps(recipe_of(module)))
-    recipe.get("arguments", {}).pop("init", None)
-    return recipe
+def _add(
+    model: Any, adapter: str, original: nn.Module, sites: list[Site], own: nn.Module | None = None
+) -> None:
+    """One copy of the curve for the adapter, in all of its places."""
+    from peft.utils import ModulesToSaveWrapper
+
+    # The caller may use the same config object for other models.
+    config = model.peft_config[adapter] = copy.copy(model.peft_config[adapter])
+    holders = [site.layer.modules_to_save for site in sites if is_adapted(site.layer)]
+    copies = [holder[adapter] for holder in holders if adapter in holder]
+    _check_alike(copies, sites[0].path)
+    own = own or next(iter(copies), None) or copy.deepcopy(original)
+    for site in sites:
+        wrapper = site.layer
+        if not is_adapted(wrapper):
+            wrapper = ModulesToSaveWrapper(original, adapter)  # type: ignore[no-untyped-call]
+            install(site.owner, site.name, wrapper)
+        wrapper.update(adapter)
+        wrapper.modules_to_save[adapter] = own.requires_grad_(False)
+        active = [name for name in _active(model) if name in wrapper.modules_to_save]
+        wrapper.set_adapter(active[:1], inference_mode=config.inference_mode)
+    paths = [site.path for site in sites]
+    config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), *paths]))
+
+
+def _check_alike(copies: list[nn.Module], path: str) -> None:
+    states = [each.state_dict() for each in copies]
+    for state in states[1:]:
+        if not all(same_values(states[0][name], state[name]) for name in state):
+            raise ValueError(
+                f"the adapter holds a different curve for each layer that shares {path}: "
+                "patch the base model with share=False"
+            )
+
+
+def record_in_configs(model: Any) -> None:
+    """Make each adapter's config, when it is saved, say what the base model holds now."""
+    base = _base(model)
+    for adapter, config in list(model.peft_config.items()):
+        recipes = []
+        for module, paths in new_activations(base).items():
+            recipes.append({**recipe_of(module), "at": paths})
+            held = getattr(site_at(base, paths[0]), "layer", None)
+            is_its_own = is_adapted(held) and adapter in held.modules_to_save  # type: ignore[union-attr]
+            # A maxout's matrices are weights of the base model, as all its others are.
+            if isinstance(module, nn.Module) and not (is_its_own or isinstance(module, Maxout)):
+                state = module.state_dict().items()
+                recipes[-1]["state"] = {name: full_value(each).tolist() for name, each in state}
+        if recipes or "to_dict" in vars(config):
+            config = model.peft_config[adapter] = copy.copy(config)
+            config.to_dict = partial(_with_record, config, recipes)
 
 
 def _with_record(config: Any, recipes: list[dict[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = type(config).to_dict(config)
     record = {"activations": recipes, "replaced": {"task_type": config.task_type}}
-    return {**type(config).to_dict(config), "task_type": _REFUSED, RECORD: record}
+    return {**fields, "task_type": _REFUSED, RECORD: record} if recipes else fields
 
 
-def _read_config(path: str, options: dict[str, Any]) -> tuple[Any, list[dict[str, Any]]]:
+def read_config(path: str, options: dict[str, Any]) -> tuple[Any, list[dict[str, Any]]]:
     """The config as PEFT would have saved it, and the recipes of its record."""
     from huggingface_hub import hf_hub_download
     from peft import PeftConfig
@@ -157,11 +188,43 @@ def _read_config(path: str, options: dict[str, Any]) -> tuple[Any, list[dict[str
     return reader.from_pretrained(path, **{k: v for k, v in options.items() if k in hub}), recipes
 
 
-def _check_alike(copies: list[nn.Module], path: str) -> None:
-    states = [each.state_dict() for each in copies]
-    for state in states[1:]:
-        if not all(same_values(states[0][name], state[name]) for name in state):
-            raise ValueError(
-                f"the adapter holds a different curve for each layer that shares {path}: "
-                "patch the base model with share=False"
-            )
+def apply_record(model: Any, recipes: list[dict[str, Any]], source: str) -> None:
+    """Patch the base model as it was when the adapter was saved, unless it is so already."""
+    base = _base(model)
+    new, modules, states = new_activations(base), dict[Site, nn.Module](), []
+    for recipe in recipes:
+        made = None
+        for path in recipe["at"]:
+            site = site_at(base, path.replace(".base_layer", ""))
+            if site is None:
+                raise ValueError(f"{source} has an activation at {path}, where the model has none")
+            held = site.layer.original_module if is_adapted(site.layer) else site.layer
+            if not (held in new or is_ours(held) or has_adapters(model)):
+                held = made = made or build(recipe).to(*placement(site.modules))
+                modules[site] = made
+            elif _settings(recipe_of(held)) != _settings(recipe):
+                raise ValueError(
+                    f"{source} was trained with {_settings(recipe)} at {path}, where the model has "
+                    f"{held}: load it onto a base model that is not patched"
+                )
+            states.append((held, recipe.get("state", {})))
+    for module, state in states:
+        now = module.state_dict()
+        state = {
+            name: torch.tensor(values, dtype=now[name].dtype) for name, values in state.items()
+        }
+        if not all(same_values(now[name], state[name]) for name in state):
+            if has_adapters(model):
+                raise ValueError(f"{source} was trained on another curve than the model's adapters")
+            module.load_state_dict(state)
+    Replacement(base, modules).apply()
+    watch_configs(base)
+
+
+def _settings(recipe: dict[str, Any]) -> dict[str, Any]:
+    """As JSON returns them, less the starting curve, which the adapter's replaces."""
+    settings = {**recipe.get("arguments", {}), "name": recipe["name"]}
+    if recipe["name"] == CUSTOM:
+        settings["class"] = recipe["class"]
+    kept = {key: value for key, value in settings.items() if key not in ("init", "approx_func")}
+    return dict(json.loads(json.dumps(kept)))

@@ -1,170 +1,147 @@
-"""Loads a transformers model whose activations `patch` has replaced."""
+"""Loads a transformers model whose config has a record of new activations."""
 
 import copy
-import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fourier_act.integrations.fusion.apply import fuse_around
-from fourier_act.integrations.inspection.sandbox import quietly
-from fourier_act.integrations.inspection.sites import (
-    find_sites,
-    install,
-    leave_fast_paths,
-    placement,
-)
-from fourier_act.integrations.inspection.tracing import INLINE
+from fourier_act.integrations.inspection.copies import quietly
+from fourier_act.integrations.inspection.sites import Site, install, placement, site_at
+from fourier_act.integrations.saving.places import Replacement
 from fourier_act.integrations.saving.recipes import build
-from fourier_act.integrations.saving.record import mark, root_of, take_records
-from fourier_act.integrations.versions import require
+from fourier_act.integrations.saving.record import WEIGHTS, root_of, take_records, watch_configs
 from fourier_act.modules.base import same_values
 
-_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
+Group = tuple[dict[str, Any], list[Site]]  # a recipe, and the places that share its activation
 
 
-class _Stored(nn.Module):
-    """Receives one place's entries of the checkpoint, with their own dtypes."""
+class _Receiver(nn.Module):
+    """Takes one place's entries of the checkpoint. transformers would split a shared curve."""
 
     def __init__(self, like: dict[str, Tensor]) -> None:
         super().__init__()
         for name, tensor in like.items():
             child, dot, _ = name.partition(".")
             if not dot:
-                self.register_buffer(name, torch.empty_like(tensor, device="meta"))
-            elif child not in self._modules:
+                self.register_buffer(name, torch.zeros_like(tensor, device="cpu"))
+            elif not hasattr(self, child):
                 inside = [key for key in like if key.startswith(child + dot)]
-                self.add_module(child, _Stored({k.partition(".")[2]: like[k] for k in inside}))
+                self.add_module(child, _Receiver({k.partition(".")[2]: like[k] for k in inside}))
 
 
-def from_pretrained(
-    model_class: Any,
-    path: str | os.PathLike[str],
-    *,
-    activation: nn.Module | None = None,
-    **options: Any,
+def load_recorded(
+    load: Callable[..., Any], model_class: Any, path: Any, *arguments: Any, **options: Any
 ) -> Any:
-    """A transformers model that was saved after `patch`, with its curves and their sharing.
-
-    `model_class` is a model class or an Auto class, and `options` go to its `from_pretrained`.
-    `activation` is needed only if the model was patched with a module from outside the catalogue:
-    pass one like it. A model that was saved without new activations is loaded as it is.
-    """
-    require("transformers", "from_pretrained")
-    if not isinstance(model_class, type) or not hasattr(model_class, "from_pretrained"):
-        raise TypeError(f"model_class must be a transformers model class, got {model_class!r}")
-    concrete = _concrete_class(model_class, path, options)
-    groups: list[tuple[nn.Module, list[str]]] = []
+    """`load` is transformers' own `from_pretrained`, which takes the class first."""
+    groups: list[Group] = []
 
     def construct(_: type, config: Any, *arguments: Any, **keywords: Any) -> nn.Module:
         records = take_records(config)
-        model: nn.Module = concrete(config, *arguments, **keywords)
+        keywords.pop(WEIGHTS, None)
+        model: nn.Module = model_class(config, *arguments, **keywords)
         for owner, record in records:
-            groups.extend(_reserve(model, owner, record, activation))
+            groups.extend(_reserve(model, root_of(model, owner), record))
         return model
 
     # transformers builds the model and fills it in one call, so this is the way in between.
-    members = {"__new__": construct, "__module__": concrete.__module__}
-    loader: Any = type(concrete.__name__, (concrete,), members)
-    model, info = loader.from_pretrained(path, **{**options, "output_loading_info": True})
+    members = {"__new__": construct, "__module__": model_class.__module__}
+    loader = type(model_class.__name__, (model_class,), members)
+    changed = {**_without_refusal(options), "output_loading_info": True}
+    model, info = load(loader, path, *arguments, **changed)
     # `ignore_mismatched_sizes` leaves an entry of another shape as unfilled as a missing one.
-    missing = {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}
-    for module, paths in groups:
-        _fill(model, module, paths, missing, path)
-    if places := {place for _, paths in groups for place in paths}:
-        _check_all_used(model, places, info["unexpected_keys"], path)
-        _finish(model, places, path)
+    reshaped = (each if isinstance(each, str) else each[0] for each in info["mismatched_keys"])
+    missing = {*info["missing_keys"], *reshaped}
+    for recipe, sites in groups:
+        _fill(recipe, sites, missing, path)
+        _check_all_used(model, sites, info["unexpected_keys"], path)
+    watch_configs(model)
     return (model, info) if options.get("output_loading_info") else model
 
 
-def _check_all_used(model: Any, paths: set[str], unexpected: Iterable[str], source: Any) -> None:
-    """An activation that was changed after `patch` may have entries that its record has not."""
-    base = f"{model.base_model_prefix}."  # which, under another head, either name may have
-    owners = {path.removeprefix(base) for path in paths}
-    for key in sorted(unexpected):
-        if key.rpartition(".")[0].removeprefix(base) in owners:
-            raise ValueError(
-                f"{source} holds {key}, for which its activation has no place: it was changed "
-                'after patch. Correct its arguments under "fourier_act" in config.json'
-            )
+def _without_refusal(options: dict[str, Any]) -> dict[str, Any]:
+    """transformers looks for the weights before it builds the model."""
+    config = options.get("config")
+    if not hasattr(config, "to_dict"):
+        return {**options, WEIGHTS: None}
+    vars(config := copy.deepcopy(config)).pop(WEIGHTS, None)
+    return {**options, "config": config}
 
 
-def _finish(model: nn.Module, paths: set[str], source: Any) -> None:
-    """What `patch` does once the activations are in their places."""
-    sites = [site for site in find_sites(model) if site.path in paths]
-    leave_fast_paths(model, {site.owner for site in sites})
-    called = {site.path for site in fuse_around(sites)}
-    if unused := sorted(path for path in paths - called if INLINE in path):
-        raise ValueError(f"{source} has activations at {unused}, where the model calls none")
-    mark(model, paths)
-
-
-def _concrete_class(model_class: Any, path: Any, options: dict[str, Any]) -> Any:
-    if issubclass(model_class, nn.Module):
-        return model_class
-    from transformers import AutoConfig
-
-    trust = {name: options[name] for name in ("trust_remote_code",) if name in options}
-    hub = {name: options[name] for name in _HUB_OPTIONS if name in options}
-    config = options.get("config") or AutoConfig.from_pretrained(path, **hub, **trust)
-    take_records(config := copy.deepcopy(config))
-    with quietly(), torch.device("meta"):
-        return type(model_class.from_config(config, **trust))
-
-
-def _reserve(
-    model: Any, config: Any, record: dict[str, Any], given: nn.Module | None
-) -> Iterator[tuple[nn.Module, list[str]]]:
+def _reserve(model: Any, root: str, record: dict[str, Any]) -> list[Group]:
     """Put a receiver in each place. The model may have another head than the one that was saved."""
-    modules = dict(model.named_modules(remove_duplicate=False))
-    root, base, found = root_of(model, config), record["base_model_prefix"] + ".", False
+    base, groups = record["base_model_prefix"] + ".", []
     for recipe in record["activations"]:
-        with quietly():
-            module = build(recipe, given)
-        paths = []
+        sites = []
         for saved in recipe["at"]:
             spellings = (saved, saved.removeprefix(base), f"{model.base_model_prefix}.{saved}")
-            for path in (root + each for each in spellings):
-                owner, _, name = path.rpartition(".")
-                if owner in modules and (hasattr(modules[owner], name) or INLINE in name):
-                    install(modules[owner], name, _Stored(module.state_dict()))
-                    paths.append(path)
-                    break
-        if paths:
-            found = True
-            yield module, paths
-    if not found:
+            sites += [site for each in spellings if (site := site_at(model, root + each))][:1]
+        if sites:
+            groups.append((recipe, sites))
+    if not groups:
         raise ValueError(
             f"{type(model).__name__} has none of the saved activations' places, "
             f"such as {record['activations'][0]['at'][0]}"
         )
+    with quietly():
+        built = [(build(recipe), sites) for recipe, sites in groups]
+    modules = {site: module for module, sites in built for site in sites}
+    Replacement(model, modules).apply()
+    for site, module in modules.items():
+        install(site.owner, site.name, _Receiver(module.state_dict()))
+    return groups
 
 
-def _fill(
-    model: nn.Module, module: nn.Module, paths: list[str], missing: set[str], source: Any
-) -> None:
-    states = {path: model.get_submodule(path).state_dict() for path in paths}
-    whole = [p for p in paths if missing.isdisjoint(f"{p}.{name}" for name in states[p])]
+def _fill(recipe: dict[str, Any], sites: list[Site], missing: set[str], source: Any) -> None:
+    states = {site: _received(getattr(site.owner, site.name)) for site in sites}
+    whole = [s for s in sites if missing.isdisjoint(f"{s.path}.{name}" for name in states[s])]
     if not whole:
-        raise ValueError(f"{source} lacks the coefficients of the activation at {paths[0]}")
+        raise ValueError(f"{source} lacks the coefficients of the activation at {sites[0].path}")
     first = states[whole[0]]
-    for path in whole[1:]:
-        if not all(same_values(first[name], states[path][name]) for name in first):
+    for site in whole[1:]:
+        if not all(same_values(first[name], states[site][name]) for name in first):
             raise ValueError(
-                f"{source} holds different curves at {whole[0]} and {path}, which share one"
+                f"{source} holds different curves at {whole[0].path} and {site.path}, "
+                "which share one"
             )
+    with quietly():
+        module = build(recipe)
     module.load_state_dict(first)
     on_device: dict[torch.device, nn.Module] = {}
-    for path in paths:
-        owner, _, name = path.rpartition(".")
-        holder = model.get_submodule(owner)
-        device, dtype = placement([model, holder])
-        device = next((tensor.device for tensor in states[path].values()), device)
+    for site in sites:
+        device, dtype = placement(site.modules)
         if device not in on_device:
             on_device[device] = copy.deepcopy(module).to(device, dtype)
-        install(holder, name, on_device[device])
+        install(site.owner, site.name, on_device[device])
     if len(on_device) > 1:
-        warnings.warn("a shared curve has one copy on each device; they train apart", stacklevel=3)
+        warnings.warn("a shared curve has one copy on each device; they train apart", stacklevel=4)
+
+
+def _received(receiver: nn.Module) -> dict[str, Tensor]:
+    """What a `device_map` has left on disk is fetched through accelerate's hook."""
+    entries = receiver.state_dict()
+    for prefix, module in receiver.named_modules():
+        offloaded: Any = getattr(vars(module).get("_hf_hook"), "weights_map", None)
+        if offloaded is None:
+            continue
+        for name, tensor in module.named_buffers(recurse=False):
+            on_disk = offloaded.dataset.index.get(offloaded.prefix + name, {})
+            if "safetensors_file" in on_disk:
+                on_disk.pop("dtype", None)  # the model's, which may have 16 bits
+            if on_disk or tensor.is_meta:
+                entries[f"{prefix}.{name}".lstrip(".")] = offloaded[name]
+    return entries
+
+
+def _check_all_used(model: Any, sites: list[Site], unexpected: Iterable[str], source: Any) -> None:
+    """Release 0.1 could save an activation with entries that its record has not."""
+    base = f"{model.base_model_prefix}."  # which, under another head, either name may have
+    owners = {site.path.removeprefix(base) for site in sites}
+    for key in sorted(unexpected):
+        if key.rpartition(".")[0].removeprefix(base) in owners:
+            raise ValueError(
+                f"{source} holds {key}, for which its activation has no place. "
+                'Correct its arguments under "fourier_act" in config.json'
+            )

@@ -2,21 +2,28 @@
 
 import copy
 import inspect
+from contextvars import ContextVar
 from typing import Any
 
 from torch import nn
 
+from fourier_act.integrations.inspection.traits import traits_of
 from fourier_act.modules.elementwise import Elementwise
 from fourier_act.modules.fourier import FourierActivation
 from fourier_act.modules.lookup import ENTRIES
 
 CUSTOM = "custom"
 _NOT_SAVED = ("device", "dtype", "inplace")
+# The module that a loader was given, for a recipe of a class from outside the catalogue.
+given_activation: ContextVar[nn.Module | None] = ContextVar("given_activation", default=None)
 
 
-def recipe_of(module: nn.Module) -> dict[str, Any]:
+def recipe_of(module: Any) -> dict[str, Any]:
     name = next((name for name, entry in ENTRIES.items() if entry.module is type(module)), None)
     if name is None:
+        traits = traits_of(module)
+        if traits and traits.formula and traits.exact:
+            return recipe_of(traits.formula.module())
         return {"name": CUSTOM, "class": type(module).__qualname__}
     values = dict(vars(module))
     if isinstance(module, FourierActivation):
@@ -30,12 +37,15 @@ def recipe_of(module: nn.Module) -> dict[str, Any]:
     return {"name": name, "arguments": arguments}
 
 
-def build(recipe: dict[str, Any], given: nn.Module | None) -> nn.Module:
+def build(recipe: dict[str, Any]) -> nn.Module:
     """No class is ever imported by a name from a file: one of the user's own has to be given."""
-    name = recipe["name"]
+    name, given = recipe["name"], given_activation.get()
     if name == CUSTOM:
         if not isinstance(given, nn.Module):
-            raise ValueError(f"activation must be an instance of {recipe['class']}, got {given!r}")
+            raise ValueError(
+                f"activation must be an instance of {recipe['class']}, got {given!r}: pass one to "
+                "fourier_act.from_pretrained or fourier_act.load_adapter"
+            )
         return copy.deepcopy(given)
     if name not in ENTRIES:
         raise ValueError(f"the saved activation must be one of {', '.join(ENTRIES)}, got {name!r}")

@@ -1,114 +1,93 @@
-"""What a transformers config says of the activations that `patch` has replaced.
+"""What a saved transformers config says of the new activations that its model holds.
 
-It gets a record of them and their places. Two kinds of field get a value that transformers does
-not know, so that only `from_pretrained` here can build the model: those that name an activation,
-and, for models that have none, the implementations of attention and of experts, which every model
-checks. Callers often override the first of those, and without experts never the second.
+It gets a record of them and their places. Some fields get a value that transformers does not know,
+so that the model cannot be loaded without this library: the name of the weights' file, which every
+loader checks, and for other programs the names of activations and of implementations.
 """
 
 import copy
-import gc
 import sys
 from collections.abc import Container, Iterator
-from itertools import compress
 from typing import Any
+from weakref import WeakSet
 
 from torch import nn
 
+from fourier_act.integrations.saving.places import new_activations
 from fourier_act.integrations.saving.recipes import recipe_of
 from fourier_act.integrations.versions import require
 
 RECORD = "fourier_act"
+WEIGHTS = "transformers_weights"
 _PREFIX = "fourier_act:"
-_ADVICE = "load it with fourier_act.from_pretrained(model_class, path)"
-_IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
+_ADVICE = "call fourier_act.register_with_transformers() first, or use fourier_act.from_pretrained"
+_REFUSING = (WEIGHTS, "attn_implementation", "experts_implementation")
+
+# Models with new activations, whose configs may be saved by themselves.
+_watched: "WeakSet[nn.Module]" = WeakSet()
 
 
-def record_activations(activations: set[nn.Module]) -> None:
-    """Add them to the config of each transformers model that holds one."""
-    for model in _models_holding(activations):
-        require("transformers", "recording new activations in a model's config")
-        _own_config(model)
-        paths = {
-            root_of(model, config) + path
-            for config, record in take_records(model.config)
-            for recipe in record["activations"]
-            for path in recipe["at"]
-        }
-        everywhere = model.named_modules(remove_duplicate=False)
-        mark(model, paths | {path for path, module in everywhere if module in activations})
-
-
-def _models_holding(activations: set[nn.Module]) -> list[Any]:
-    """The outermost ones. Only a part may have been patched, and a module knows no parent."""
-    kinds = _model_classes()
-    alive = gc.get_objects() if kinds else []
-    found = compress(alive, map(kinds.__contains__, map(type, alive)))
-    models = [each for each in found if "_modules" in vars(each)]
-    holders = [each for each in models if not activations.isdisjoint(each.modules())]
-    inner = {part for each in holders for part in each.modules() if part is not each}
-    return [each for each in holders if each not in inner]
-
-
-def _model_classes() -> set[type]:
-    """Those of transformers that have been imported."""
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
-    kinds = [] if base is None else [base]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    return set(kinds)
-
-
-def _own_config(model: Any) -> None:
-    """Other models may have been built from the same config object."""
-    copies: dict[int, Any] = {}
-    copy.deepcopy(model.config, copies)
-    for module in model.modules():
-        for name, value in vars(module).items():
-            if _is_config(value) and id(value) in copies:
-                vars(module)[name] = copies[id(value)]
-
-
-def mark(model: Any, paths: set[str]) -> None:
-    """Record the activations at these paths, in configs that have no record.
-
-    A tower with a config of its own can be saved and loaded alone, so it gets a record too.
-    """
-    kinds, towers = _model_classes(), dict[int, tuple[str, Any]]()
+def _towers(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """The transformers models in it, the outermost first, with the prefixes of their paths."""
+    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     for name, module in model.named_modules():
-        if type(module) in kinds:
-            towers.setdefault(id(module.config), (f"{name}.".lstrip("."), module))
-    for root, tower in towers.values():
-        if inside := {path.removeprefix(root) for path in paths if path.startswith(root)}:
-            _mark(tower, inside, towers.keys() - {id(tower.config)})
+        if isinstance(module, kind):
+            yield f"{name}.".lstrip("."), module
 
 
-def _mark(model: Any, paths: set[str], others: set[int]) -> None:
+def watch_configs(model: nn.Module) -> None:
+    _watched.update(tower for _, tower in _towers(model))
+
+
+def model_of(config: Any) -> nn.Module | None:
+    """The largest patched model that has this config."""
+    models = [model for model in _watched if model.config is config]
+    return max(models, key=lambda model: len(list(model.modules())), default=None)
+
+
+def recorded_config(model: Any) -> Any:
+    """Its config, or a copy with a record. A tower can be loaded alone, so it gets one too."""
+    copies: dict[int, Any] = {}
+    config = copy.deepcopy(model.config, copies)
+    take_records(config)  # of a model that release 0.1 pickled
+    towers: dict[int, Any] = {}
+    for _, tower in _towers(model):
+        if id(tower.config) in copies:
+            towers.setdefault(id(copies[id(tower.config)]), tower)
+    marked = [
+        _mark(copies[id(tower.config)], tower, towers.keys() - {key})
+        for key, tower in towers.items()
+    ]
+    return config if any(marked) or RECORD in vars(model.config) else model.config
+
+
+def _mark(config: Any, model: Any, others: set[int]) -> bool:
     from transformers.activations import ACT2FN
 
-    places: dict[nn.Module, list[str]] = {}
-    for path, module in model.named_modules(remove_duplicate=False):
-        if path in paths:
-            places.setdefault(module, []).append(path)
-    recipes = [{**recipe_of(module), "at": at} for module, at in places.items()]
+    recipes = [{**recipe_of(each), "at": at} for each, at in new_activations(model).items()]
+    if not recipes:
+        return False
+    require("transformers", "saving a model with new activations")
     marker, replaced = _PREFIX + recipes[0]["name"], {}
-    ACT2FN[marker] = _refuse
-    for prefix, config in _configs(model.config, others):
-        for field, value in list(vars(config).items()):
+    for prefix, inner in _configs(config, others):
+        for field, value in list(vars(inner).items()):
             names_one = isinstance(value, str) and value in ACT2FN
             if names_one and "act" in field and "pool" not in field:
                 replaced[prefix + field] = value
-                setattr(config, field, marker)
-    vars(model.config).update(dict.fromkeys(_IMPLEMENTATIONS, f"{marker} ({_ADVICE})"))
-    vars(model.config)[RECORD] = {
+                setattr(inner, field, marker)
+    vars(config).update(dict.fromkeys(_REFUSING, f"{marker} ({_ADVICE})"))
+    vars(config)[RECORD] = {
         "base_model_prefix": model.base_model_prefix,
         "activations": recipes,
         "replaced": replaced,
     }
+    return True
 
 
-def _refuse() -> nn.Module:
-    raise ValueError(f"fourier_act.patch gave the model of this config new activations: {_ADVICE}")
+def has_record(config: Any) -> bool:
+    """In a config or its dict, at any depth."""
+    fields = vars(config) if _is_config(config) else config
+    return isinstance(fields, dict) and (RECORD in fields or any(map(has_record, fields.values())))
 
 
 def take_records(root: Any) -> list[tuple[Any, dict[str, Any]]]:
@@ -119,8 +98,10 @@ def take_records(root: Any) -> list[tuple[Any, dict[str, Any]]]:
         for path, value in (record or {}).get("replaced", {}).items():
             field = path.rpartition(".")[2]
             setattr(inner[path.removesuffix(field)], field, value)
-        for field in _IMPLEMENTATIONS:
-            if str(fields.get(field)).startswith(_PREFIX):
+        for field in _REFUSING:
+            if field in fields and (
+                fields[field] is None or str(fields[field]).startswith(_PREFIX)
+            ):
                 del fields[field]
             if str(fields.get(f"_{field}_internal")).startswith(_PREFIX):
                 fields[f"_{field}_internal"] = None

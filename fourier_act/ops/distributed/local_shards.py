@@ -8,12 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from fourier_act.contract import private
 from fourier_act.contract.op import Op
 from fourier_act.ops.distributed import is_distributed, is_fsdp_unit
 
 _HAS_DISTRIBUTED = torch.distributed.is_available()
+# Autograd's nodes for operators after which a shard is still the same shard.
+_ELEMENTWISE = tuple(
+    f"{name}Backward" for name in ("Add", "Sub", "Mul", "Div", "Neg", "Clamp", "Clone", "ToCopy")
+)
 
 
 def distributed_weight(layer: object) -> Any:
@@ -35,14 +40,18 @@ def splits_columns(layer: nn.Module) -> bool:
     return True
 
 
+def column_mesh(layer: nn.Module) -> Any:
+    """The ranks among which such a layer's columns are split."""
+    mesh = distributed_weight(layer).device_mesh
+    # Beside FSDP, tensor parallelism has the last dimension.
+    return mesh[mesh.mesh_dim_names[-1]] if mesh.ndim > 1 else mesh
+
+
 def with_placement(layer: Any, output: Tensor) -> Tensor:
     """A layer's output, as a DTensor if it is this rank's share of the columns."""
     if is_distributed(output) or not splits_columns(layer):
         return output
-    weight = distributed_weight(layer)
-    mesh, columns = weight.device_mesh, weight.shape[0]
-    if mesh.ndim > 1:  # beside FSDP, tensor parallelism has the last dimension
-        mesh = mesh[mesh.mesh_dim_names[-1]]
+    mesh, columns = column_mesh(layer), distributed_weight(layer).shape[0]
     if output.shape[-1] == columns and mesh.size() > 1:  # the layer gathered them
         return output
     from fourier_act.ops.distributed.sharded import from_columns
@@ -51,8 +60,13 @@ def with_placement(layer: Any, output: Tensor) -> Tensor:
 
 
 def refuse_misread_shard(op: Op, x: Tensor, table: Tensor | None) -> None:
-    """Raises if x comes straight from to_local(), and a part would pass for the whole."""
-    spec = private.spec_before_to_local(x)
+    """Raises if x comes from to_local(), and a part would pass for the whole."""
+    if not (_HAS_DISTRIBUTED and torch.distributed.is_initialized()) or is_dynamo_compiling():
+        return
+    node = x.grad_fn
+    while type(node).__name__.startswith(_ELEMENTWISE):
+        node = node.next_functions[0][0]  # type: ignore[union-attr]
+    spec = private.spec_before_to_local(node)
     if spec is None:
         return
     split = {

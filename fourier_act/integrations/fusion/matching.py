@@ -1,0 +1,151 @@
+"""Finds the MLP around an activation in a trace."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch.nn.functional as F
+from torch import fx, nn
+
+from fourier_act.integrations.fusion.shapes import (
+    ConvolutionalMlp,
+    Dropout,
+    GatedMlp,
+    Mlp,
+    PackedMlp,
+    PlainMlp,
+)
+from fourier_act.integrations.fusion.stand_ins import rate_of
+from fourier_act.integrations.inspection.projections import (
+    is_dense,
+    is_linear_convolution,
+    is_renamed_linear,
+)
+from fourier_act.integrations.inspection.tracing import Path, call_of, chunked, layer_of
+
+
+@dataclass
+class Match:
+    """An MLP in a trace. Nothing else reads the values inside it."""
+
+    x: fx.Node
+    nodes: list[fx.Node]  # the last is its output
+    shape: type[Mlp] = PlainMlp
+    fields: dict[str, Any] = field(default_factory=dict)
+    idle: list[Path] = field(default_factory=list)
+    drops: bool = False  # whether it drops hidden values
+
+    def take(self, name: str, node: fx.Node) -> None:
+        self.fields[name] = path_of_call(node)
+        if is_renamed_linear(layer_of(node)):
+            self.fields["linear_class"] = type(layer_of(node))
+
+
+def path_of_call(node: fx.Node) -> Path:
+    path: Path = node.meta["call"].path
+    return path
+
+
+def mlp_around(activation: fx.Node, taken: set[fx.Node]) -> Match | None:
+    """The largest one that has none of the `taken` nodes."""
+    if not _takes_one_value(activation):
+        return None
+
+    def is_inner(node: fx.Node) -> bool:
+        same_context = node.meta["context"] == activation.meta["context"]
+        return (
+            len(node.users) == 1 and same_context and not node.meta["stored"] and node not in taken
+        )
+
+    def following(node: fx.Node) -> fx.Node | None:
+        """The only reader, if nothing happens between the two."""
+        is_next = is_inner(node) and node.next in node.users
+        return node.next if is_next and node.next.meta["context"] == node.meta["context"] else None
+
+    match = _gate(activation, is_inner) or _plain_start(activation, is_inner)
+    _add_dropouts(match, "dropout", following)
+    last = following(match.nodes[-1])
+    is_last = is_linear_convolution if match.shape is ConvolutionalMlp else is_dense
+    if last is not None and _takes_one_value(last) and is_last(layer_of(last)):
+        match.take("last", last)
+        match.nodes.append(last)
+        _add_dropouts(match, "output_dropout", following)
+    elif match.shape is ConvolutionalMlp:
+        return None
+    return match
+
+
+def _takes_one_value(node: fx.Node) -> bool:
+    is_call = call_of(node) is not None and not node.kwargs
+    return is_call and len(node.args) == 1 and isinstance(node.args[0], fx.Node)
+
+
+def _plain_start(activation: fx.Node, is_inner: Callable[[fx.Node], bool]) -> Match:
+    nodes = [activation]
+    while (
+        (before := nodes[0].prev) in nodes[0].args and is_inner(before) and _takes_one_value(before)
+    ):
+        nodes.insert(0, before)
+        layer = layer_of(before)
+        # The narrow convolutions of a squeeze-excite gate have nothing to gain.
+        widens = is_linear_convolution(layer) and layer.out_channels > layer.in_channels
+        if is_dense(layer) or widens:
+            match = Match(before.all_input_nodes[0], nodes)
+            match.shape = PlainMlp if is_dense(layer) else ConvolutionalMlp
+            match.idle += map(path_of_call, nodes[1:-1])
+            match.take("first", before)
+            return match
+        if type(layer) is not nn.Identity:
+            break
+    return Match(activation.all_input_nodes[0], [activation])
+
+
+def _gate(activation: fx.Node, is_inner: Callable[[fx.Node], bool]) -> Match | None:
+    if not is_inner(activation):
+        return None
+    (product,), (gate,) = activation.users, activation.all_input_nodes
+    others = [node for node in product.all_input_nodes if node is not activation]
+    if product.target is not operator.mul or len(others) != 1:
+        return None
+    (up,) = others
+    if not (is_inner(gate) and is_inner(up)) or gate.all_input_nodes != up.all_input_nodes:
+        return None
+    nodes = sorted([gate, up, activation, product])
+    if all(_takes_one_value(each) and is_dense(layer_of(each)) for each in (gate, up)):
+        match = Match(gate.all_input_nodes[0], nodes, GatedMlp)
+        match.take("first", gate)
+        match.take("up", up)
+    elif gate.target is up.target is operator.getitem and chunked(gate.args[0]) == (2, -1):  # type: ignore[arg-type]
+        (chunk,) = gate.all_input_nodes
+        before = chunk.all_input_nodes[0]
+        match = Match(before, [chunk, *nodes], PackedMlp, {"gate_first": gate.args[1] == 0})
+        if is_inner(before) and _takes_one_value(before) and before.next is chunk:
+            match.x = before.all_input_nodes[0]
+            match.nodes.insert(0, before)
+            match.take("first", before)
+    else:
+        return None
+    # With other work between them, running them together would change the order of calls.
+    are_neighbours = all(a.next is b for a, b in zip(match.nodes, match.nodes[1:], strict=False))
+    return match if are_neighbours else None
+
+
+def _add_dropouts(match: Match, name: str, following: Callable[[fx.Node], fx.Node | None]) -> None:
+    """One dropout, and for the hidden values any nn.Identity beside it."""
+    while (node := following(match.nodes[-1])) and (dropout := _dropout(node)) is not None:
+        if type(layer_of(node)) is nn.Identity and name == "dropout":
+            match.idle.append(path_of_call(node))
+        elif name in match.fields:
+            return
+        else:
+            match.fields[name] = dropout
+            match.drops |= name == "dropout" and bool(getattr(layer_of(node), "p", dropout))
+        match.nodes.append(node)
+
+
+def _dropout(node: fx.Node) -> Dropout | None:
+    if node.target is F.dropout and node.all_input_nodes == [node.args[0]]:
+        return float(rate_of(*node.args[1:], **node.kwargs))  # type: ignore[arg-type]
+    is_dropout = type(layer_of(node)) in (nn.Dropout, nn.Identity) and _takes_one_value(node)
+    return path_of_call(node) if is_dropout else None

@@ -1,0 +1,217 @@
+"""The shapes of MLP, each with its forward. Pickled models name these classes and their fields.
+
+A shape holds only the paths of its layers, and looks them up at each call. So a layer that is
+wrapped, hooked or replaced later is called as it then is.
+"""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from fourier_act.integrations.inspection.projections import is_linear_convolution
+from fourier_act.integrations.inspection.tracing import Path
+from fourier_act.integrations.inspection.traits import Formula
+from fourier_act.modules.base import parameter
+from fourier_act.modules.layers import (
+    Layer,
+    Projection,
+    dropout_rate,
+    is_fusable,
+    is_intercepted,
+    is_ordinary,
+)
+from fourier_act.modules.mlp import (
+    apply_dropout,
+    feed_forward,
+    gated_feed_forward,
+    packed_feed_forward,
+)
+from fourier_act.modules.parallel import on_columns_of
+from fourier_act.modules.parameters import is_ours
+from fourier_act.ops.distributed.local_shards import distributed_weight
+
+Dropout = Path | float  # a layer, or the rate of a call of F.dropout
+
+
+def find(module: Any, path: Path) -> Any:
+    for name in path:
+        module = module.__dict__[name] if name in module.__dict__ else parameter(module, name)
+    return module
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x
+
+
+@dataclass(frozen=True)
+class Equivalent:
+    """Our activation for one of another library, which stays in the model."""
+
+    formula: Formula
+    ours: nn.Module = field(compare=False)
+    known: Any = field(compare=False)  # the function, or the forward of the module's class
+    settings: tuple[tuple[str, Any], ...] = field(compare=False)
+
+    @staticmethod
+    def of(layer: Any, formula: Formula) -> "Equivalent":
+        if not isinstance(layer, nn.Module):
+            return Equivalent(formula, formula.module(), layer, ())
+        common = vars(nn.Module())
+        settings = tuple(each for each in vars(layer).items() if each[0] not in common)
+        return Equivalent(formula, formula.module(), type(layer).forward, settings)
+
+    def equals(self, layer: Any) -> bool:
+        if not isinstance(layer, nn.Module):
+            return layer is self.known
+        if type(layer).forward is not self.known or is_intercepted(layer):
+            return False
+        for name, value in self.settings:
+            now = layer.__dict__.get(name)
+            if now is not value and now != value:
+                return False
+        return True
+
+
+@dataclass(frozen=True)
+class Mlp:
+    """What the shapes share. A path is empty where the MLP has no such layer."""
+
+    act: Path
+    equivalent: Equivalent | None = None
+    function: Any = field(default=None, compare=False)  # if the code calls one, and no submodule
+    first: Path = ()
+    source: Path = ()  # without `first`, the projection whose columns the activation gets
+    dropout: Dropout = 0.0
+    last: Path = ()
+    output_dropout: Dropout = 0.0
+    linear_class: type | None = None  # a subclass of nn.Linear that is known to equal it
+    recompute: bool = False
+
+    def forward(self, module: nn.Module, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def activation(self, module: nn.Module, x: Tensor) -> Layer:
+        layer: Layer = find(module, self.act) if self.function is None else self.function
+        if self.equivalent is not None and self.equivalent.equals(layer):
+            return self.equivalent.ours if is_ordinary(x) else layer
+        if self.source and is_ours(layer):
+            return _told_of_shards(find(module, self.source), layer)
+        return layer
+
+    def projection(self, module: nn.Module, path: Path, x: Tensor) -> Layer:
+        if not path:
+            return _unchanged
+        layer = find(module, path)
+        if type(layer) is self.linear_class and is_ordinary(x) and not is_intercepted(layer):
+            return Projection(layer.weight, layer.bias)
+        return layer  # type: ignore[no-any-return]
+
+    def dropped_and_projected(self, module: nn.Module, x: Tensor) -> Layer:
+        """What follows a gate, whose kernel has no dropout."""
+        last, dropout = self.projection(module, self.last, x), _dropout(module, self.dropout)
+        if not dropout or dropout_rate(dropout) == 0:
+            return last
+        return lambda hidden: last(apply_dropout(hidden, dropout))
+
+
+def _told_of_shards(projection: Any, activation: Layer, parts: int = 1) -> Layer:
+    """Under tensor parallelism, a shared curve has to know that it gets one rank's columns."""
+    if distributed_weight(projection) is None:
+        return activation
+    return partial(on_columns_of, projection, activation, parts=parts)
+
+
+def _dropout(module: nn.Module, dropout: Dropout) -> Any:
+    return dropout if isinstance(dropout, float) else find(module, dropout)
+
+
+@dataclass(frozen=True)
+class LoneActivation(Mlp):
+    """An activation that is in no MLP."""
+
+    def forward(self, module: nn.Module, x: Tensor) -> Tensor:
+        return self.activation(module, x)(x)
+
+
+@dataclass(frozen=True)
+class PlainMlp(Mlp):
+    def forward(self, module: nn.Module, x: Tensor) -> Tensor:
+        output = feed_forward(
+            x,
+            self.projection(module, self.first, x),
+            self.activation(module, x),
+            self.projection(module, self.last, x),
+            _dropout(module, self.dropout),
+            recompute=self.recompute,
+        )
+        if not self.output_dropout:
+            return output
+        return apply_dropout(output, _dropout(module, self.output_dropout))
+
+
+@dataclass(frozen=True)
+class GatedMlp(Mlp):
+    up: Path = ()
+
+    def forward(self, module: nn.Module, x: Tensor) -> Tensor:
+        return gated_feed_forward(
+            x,
+            self.projection(module, self.first, x),
+            self.projection(module, self.up, x),
+            self.activation(module, x),
+            self.dropped_and_projected(module, x),
+            _dropout(module, self.output_dropout),
+            recompute=self.recompute,
+        )
+
+
+@dataclass(frozen=True)
+class PackedMlp(Mlp):
+    """One projection gives both halves of the gate. A mixture of experts fuses only the gate."""
+
+    gate_first: bool = True
+
+    def forward(self, module: nn.Module, x: Tensor) -> Tensor:
+        first, activation = self.projection(module, self.first, x), self.activation(module, x)
+        if self.equivalent is None and is_ours(activation):
+            activation = _told_of_shards(first, activation, parts=2)
+        return packed_feed_forward(
+            x,
+            first,
+            activation,
+            self.dropped_and_projected(module, x),
+            _dropout(module, self.output_dropout),
+            gate_first=self.gate_first,
+            recompute=self.recompute,
+        )
+
+
+@dataclass(frozen=True)
+class ConvolutionalMlp(Mlp):
+    """Two 1x1 convolutions, which are Linears on a view that has its channels last."""
+
+    def forward(self, module: nn.Module, x: Tensor) -> Tensor:
+        first, last = find(module, self.first), find(module, self.last)
+        activation, dropout = self.activation(module, x), _dropout(module, self.dropout)
+        if _suit_any_axis(x, first, activation, dropout, last):
+            fc1, fc2 = (Projection(each.weight.flatten(1), each.bias) for each in (first, last))
+            rows = x.movedim(1, -1)
+            output = feed_forward(rows, fc1, activation, fc2, dropout, recompute=self.recompute)
+            output = output.movedim(-1, 1)
+            # The layout that the convolutions would have given, on which a view may count.
+            if x.stride(1) != 1 and first.weight.stride(-1) == 1:
+                output = output.contiguous()
+        else:
+            output = last(apply_dropout(activation(first(x)), dropout))
+        return apply_dropout(output, _dropout(module, self.output_dropout))
+
+
+def _suit_any_axis(x: Tensor, first: Any, activation: Any, dropout: Any, last: Any) -> bool:
+    if not (is_ordinary(x) and is_fusable(activation)) or dropout_rate(dropout) is None:
+        return False
+    if getattr(activation, "channels", None) or activation.bind()[0].rows:
+        return False
+    are_plain = (is_linear_convolution(each) and not is_intercepted(each) for each in (first, last))
+    return all(are_plain) and x.dim() == first.weight.dim()

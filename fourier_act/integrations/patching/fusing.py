@@ -1,0 +1,57 @@
+"""`patch` with no activation named: the same function, from the same modules, in less memory."""
+
+from fourier_act.integrations.fusion.analysis import KEEP_THEIR_OUTPUT, Request, calls_a_block
+from fourier_act.integrations.fusion.methods import obstacle_to_fusing
+from fourier_act.integrations.fusion.planning import FusionPlan
+from fourier_act.integrations.inspection.sites import Site
+from fourier_act.integrations.patching.choice import Choice
+from fourier_act.integrations.patching.report import (
+    HOOKED,
+    Finding,
+    PatchReport,
+    fusion_note,
+    label,
+    nothing_to_patch,
+)
+from fourier_act.integrations.saving.loaders import extend_imported_libraries
+from fourier_act.modules.layers import is_fusable
+
+
+def fuse_mlps(choice: Choice, recompute: bool, dry_run: bool) -> PatchReport:
+    report = PatchReport()
+    if not choice.sites:
+        raise nothing_to_patch(choice.model, report)
+    reasons = {site: choice.reason_to_leave(site) or HOOKED * site.hooked for site in choice.sites}
+    plan = FusionPlan(
+        {
+            site: Request(site.layer, site.traits, recompute, choice.insists_on(site))
+            for site, reason in reasons.items()
+            if not reason
+        }
+    )
+    for site, reason in reasons.items():
+        if site in plan.changed:
+            module, mlp = plan.mlps[site]
+            now = label(mlp.equivalent.ours if mlp.equivalent else site.layer)
+            report.replaced.append(
+                Finding(site.path, label(site.layer), now + fusion_note(module, mlp))
+            )
+        else:
+            reason = reason or _reason_to_leave(site, site in plan.mlps)
+            report.left.append(Finding(site.path, label(site.layer), reason))
+    if not dry_run:
+        plan.apply()
+        extend_imported_libraries()
+    return report
+
+
+def _reason_to_leave(site: Site, is_fused: bool) -> str:
+    if is_fused or calls_a_block(site.owner):
+        return "it is fused already"
+    if not (site.traits.exact or is_fusable(site.layer)):
+        return "no fused activation is known to equal it"
+    if obstacle := obstacle_to_fusing(site.owner, "forward"):
+        return obstacle
+    if site.traits.formula and site.traits.formula.name in KEEP_THEIR_OUTPUT:
+        return "it keeps only its output, so fusing would save nothing here"
+    return "no projection was seen to be the only reader of its result"

@@ -1,0 +1,170 @@
+"""Builds a named activation so that it starts where the one that it replaces stands."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fourier_act.backends import use_backend
+from fourier_act.contract.op import SCALED_BOUND
+from fourier_act.integrations.inspection.copies import quietly
+from fourier_act.integrations.inspection.sites import Site, placement
+from fourier_act.integrations.inspection.traits import as_function
+from fourier_act.integrations.saving.recipes import recipe_of
+from fourier_act.modules import lookup
+from fourier_act.modules.base import Activation
+from fourier_act.modules.fourier import FourierActivation
+from fourier_act.modules.parameters import is_ours
+from fourier_act.modules.rational import TARGETS, VERSIONS, RationalActivation
+from fourier_act.ops.distributed import assign, full_value, ordinary_copy
+
+Function = Callable[[Tensor], Tensor]
+# The argument that says how each kind of curve starts.
+_START = {"fourier": "init", "raf": "approx_func"}
+# For a new power in a rational's denominator. At 0, the kink of abs, it would get no gradient.
+_NEARLY_ZERO = 1e-20
+
+
+def fresh(
+    name: str, arguments: dict[str, Any], sites: list[Site], channels: tuple[int, int] | None
+) -> tuple[nn.Module, str]:
+    """The activation for these sites, and a note on how well it fits theirs."""
+    width, axis = channels or (None, -1)
+    device, dtype = placement(sites[0].modules)
+    options = {"device": device, "dtype": dtype, **arguments}
+    if name not in _START or _START[name] in arguments:
+        new = lookup.build(name, width, axis, **options)
+        if name == "prelu" and not arguments and type(old := sites[0].layer) is nn.PReLU:
+            _copy_slopes(old, new)
+        return new, ""
+    formula, _ = Counter(site.traits.formula for site in sites).most_common(1)[0]
+    alike = [site.layer for site in sites if site.traits.formula == formula]
+    curve = _mean_curve(alike[:1] if formula else alike)
+    if formula and not formula.arguments and (name == "fourier" or formula.name in TARGETS):
+        new = lookup.build(name, **options, **{_START[name]: formula.name})
+    elif curve is None:
+        return lookup.build(name, **options), ", starting as GELU, as the old one is no fixed curve"
+    else:
+        new = _fitted(name, options, curve)
+    return new, _error_note(new, curve)
+
+
+def continued(name: str, arguments: dict[str, Any], old: Any) -> tuple[nn.Module, str]:
+    """An activation of the same class with these arguments, which keeps what has been learned."""
+    before = recipe_of(old)["arguments"]
+    like = next(iter(old.state_dict().values()), torch.empty(0))
+    options = {**before, **arguments, "device": like.device, "dtype": like.dtype}
+    if name == "fourier" and "init" not in arguments:
+        return _continued_series(old, before, options)
+    new = type(old)(**options)
+    changed = {key for key, value in recipe_of(new)["arguments"].items() if value != before[key]}
+    if not changed:
+        return old, ""
+    if like.is_meta or changed & {*_START.values(), "pieces"}:
+        return new, ""
+    if isinstance(new, RationalActivation):
+        return _continued_rational(old, new, options)
+    learned = {
+        key: full_value(value) for key, value in old.state_dict().items() if key not in changed
+    }
+    new.load_state_dict(learned, strict=False)
+    return new, ""
+
+
+def _continued_series(
+    old: FourierActivation, before: dict[str, Any], options: dict[str, Any]
+) -> tuple[nn.Module, str]:
+    if all(options[key] == value for key, value in before.items()):
+        return old, ""
+    if old.coefficients.is_meta:
+        now = FourierActivation(**{**before, "device": "cpu"}).freeze()
+    else:
+        now = old.freeze()
+    options["learn_omega"] = options["learn_omega"] and options["trainable"]
+    if options["omega"] != before["omega"]:
+        if old.channels:
+            raise ValueError("fourier_omega cannot change for a curve with channels: pass a module")
+        new = _fitted("fourier", options, curve := _curve_of(now))
+        return new, _error_note(new, curve)
+    added = options["harmonics"] - old.harmonics  # Padding by less than 0 cuts off.
+    parts = now.a0.unsqueeze(-1), F.pad(now.a, (0, added)), F.pad(now.b, (0, added))
+    new = FourierActivation(**{**options, "omega": now.omega, "init": torch.cat(parts, -1).cpu()})
+    return new, _error_note(new, _curve_of(now)) if added < 0 else ", with the curve that it had"
+
+
+def _continued_rational(
+    old: RationalActivation, new: RationalActivation, options: dict[str, Any]
+) -> tuple[nn.Module, str]:
+    added = [now - was for now, was in zip(new.degrees, old.degrees, strict=True)]
+    if min(added) < 0 or VERSIONS[new.version] != VERSIONS[old.version]:
+        unscaled = old.freeze()
+        unscaled.input_scaling = False
+        fitted = _fitted("raf", options, curve := _curve_of(unscaled))
+        return fitted, _error_note(fitted, curve)
+    assign(new.numerator, full_value(old.numerator).tolist() + [0.0] * added[0])
+    assign(new.denominator, full_value(old.denominator).tolist() + [_NEARLY_ZERO] * added[1])
+    return new, ", with the curve that it had"
+
+
+def _fitted(name: str, options: dict[str, Any], curve: Any) -> nn.Module:
+    if name == "fourier":
+        return FourierActivation(**{**options, "init": curve})
+    from fourier_act.modules.rational_fit import T, fit_values
+
+    new = RationalActivation(**options)
+    values = curve(torch.from_numpy(SCALED_BOUND * T)).numpy()
+    numerator, denominator = fit_values(values, new.degrees, VERSIONS[new.version])
+    assign(new.numerator, numerator)
+    assign(new.denominator, denominator)
+    return new
+
+
+def _copy_slopes(old: nn.PReLU, new: Any) -> None:
+    if not old.weight.is_meta:
+        slopes = old.weight if old.weight.numel() in (1, new.weight.numel()) else old.weight.mean()
+        assign(new.weight, slopes.tolist())
+
+
+def _mean_curve(layers: list[Any]) -> Function | None:
+    curves = [_curve_of(layer) for layer in dict.fromkeys(layers)]
+    known = [curve for curve in curves if curve is not None]
+    return (lambda x: torch.stack([curve(x) for curve in known]).mean(0)) if known else None
+
+
+def _curve_of(layer: Any) -> Function | None:
+    """As a function of a float64 vector, with the mean over any channels. None if it is none."""
+    if not is_ours(layer):
+        function, width = as_function(layer), 1
+    elif isinstance(layer, Activation) and not any(t.is_meta for t in layer.state_dict().values()):
+        function = ordinary_copy(layer).to("cpu", torch.float64).eval()
+        width, function.axis = getattr(layer, "channels", None) or 1, -1  # type: ignore[assignment]
+        if function.bind()[0].rows:
+            return None
+    else:
+        return None
+
+    def curve(x: Tensor) -> Tensor:
+        with quietly(), torch.no_grad(), use_backend("reference"):
+            return function(torch.as_tensor(x).reshape(-1, 1).repeat(1, width)).mean(-1)
+
+    try:
+        values = curve(_grid())
+        is_fixed = torch.allclose(curve(_grid().flip(0)).flip(0), values)
+        return curve if is_fixed and values.isfinite().all() else None
+    except Exception:  # Its values are on the meta device, or it takes other input.
+        return None
+
+
+def _grid() -> Tensor:
+    return torch.linspace(-SCALED_BOUND, SCALED_BOUND, 241, dtype=torch.float64, device="cpu")
+
+
+def _error_note(new: nn.Module, old: Function | None) -> str:
+    curve = _curve_of(new)
+    if curve is None or old is None:
+        return ""
+    error = (curve(_grid()) - old(_grid())).square().mean().sqrt()
+    return f", fitted with an RMS error of {error:.2g} on [-3, 3]"

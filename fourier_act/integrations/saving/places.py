@@ -1,0 +1,68 @@
+"""Puts new activations into a model, and tells later which ones its class would not build."""
+
+from typing import Any
+
+from torch import nn
+
+from fourier_act.integrations.fusion.analysis import Request
+from fourier_act.integrations.fusion.planning import FusionPlan
+from fourier_act.integrations.inspection.sites import Site, install, leave_fast_paths
+from fourier_act.integrations.inspection.tracing import attributes
+from fourier_act.integrations.inspection.traits import Traits, traits_of
+from fourier_act.modules.parameters import is_adapted, is_ours
+
+# The attribute in which a module notes, by name, the activations that it had before any patch.
+BUILT = "_built_activations"
+
+
+class Replacement:
+    """New activations for some sites, and the fusions around them. `apply` puts them in."""
+
+    def __init__(
+        self, model: nn.Module, modules: dict[Site, nn.Module], recompute: bool = False
+    ) -> None:
+        self.model, self.modules = model, modules
+        self.plan = FusionPlan(
+            {
+                site: Request(module, traits_of(module) or Traits(), recompute)
+                for site, module in modules.items()
+            }
+        )
+
+    def apply(self) -> None:
+        for site, module in self.modules.items():
+            if module is not site.layer:
+                built = {site.name: _description(site.layer), **vars(site.owner).get(BUILT, {})}
+                vars(site.owner)[BUILT] = built
+                install(site.owner, site.name, module)
+            elif not is_adapted(getattr(site.owner, site.name)):  # It was put there by hand.
+                vars(site.owner)[BUILT] = {site.name: "", **vars(site.owner).get(BUILT, {})}
+        leave_fast_paths(self.model, {site.owner for site in self.modules})
+        self.plan.apply()
+
+
+def _description(layer: Any) -> str:
+    return repr(layer) if isinstance(layer, nn.Module) else "a function"
+
+
+def new_activations(model: nn.Module) -> dict[Any, list[str]]:
+    """The paths of each activation that `patch`, or the user after it, has put into the model.
+
+    They are those of the model without PEFT's wrappers. A curve that an adapter has is among them.
+    """
+    builds_none = type(model).__module__.startswith(("transformers.", "diffusers."))
+    found: dict[Any, list[str]] = {}
+    for path, owner in model.named_modules(remove_duplicate=False):
+        names = [name for name in path.split(".") if name not in ("", "base_layer")]
+        if is_adapted(owner) or {"original_module", "modules_to_save"} & set(names):
+            continue
+        built = vars(owner).get(BUILT, {})
+        for name, held in attributes(owner):
+            layer = held.original_module if is_adapted(held) else held
+            if name in built:
+                is_new = _description(layer) != built[name] or not isinstance(layer, nn.Module)
+            else:
+                is_new = is_ours(layer) and (builds_none or is_adapted(held))
+            if is_new:
+                found.setdefault(layer, []).append(".".join([*names, name]))
+    return found

@@ -1,0 +1,71 @@
+"""The plain patch on many architectures. Run this file to write the table in docs/models.md."""
+
+import copy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+sys.path.append(str(Path(__file__).parents[1]))
+
+from support import census
+from support.blocks import kept_tensors
+from support.paths import ROOT
+
+import fourier_act as fa
+
+PAGE = ROOT / "docs/models.md"
+HEADER = "| Library | Architecture | What the plain patch does |\n|---|---|---|\n"
+SHAPES = ("fused MLP", "fused gate")
+
+
+def kept_bytes(model, run):
+    weights = {each.untyped_storage().data_ptr() for each in model.parameters()}
+    storages = [tensor.untyped_storage() for tensor in kept_tensors(run, model)]
+    return sum(each.nbytes() for each in storages if each.data_ptr() not in weights)
+
+
+def results(model, run):
+    output = run(model)
+    upstream = torch.linspace(-1, 2, output.numel()).view(output.shape)
+    trained = [each for each in model.parameters() if each.requires_grad]
+    gradients = torch.autograd.grad(output, trained, upstream, materialize_grads=True)
+    return output, torch.cat([each.flatten() for each in gradients])
+
+
+def row(library, name, report):
+    shapes = [shape for shape in SHAPES if any(shape in each.outcome for each in report.replaced)]
+    if shapes:
+        outcome = "Fuses the " + " and the ".join(each.split()[1] + "s" for each in shapes)
+    else:
+        outcome = f"Leaves `{report.left[0].found.partition('(')[0]}`: {report.left[0].outcome}"
+    return f"| {library} | {name} | {outcome}. |\n"
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("library", "name"), census.ARCHITECTURES)
+def test_outputs_gradients_bytes_kept_and_the_published_table(library, name):
+    pytest.importorskip(library)
+    original, run = census.build(library, name)
+    model, named = copy.deepcopy(original), copy.deepcopy(original)
+    report = fa.patch(model)
+    for found, expected in zip(results(model, run), results(original, run), strict=True):
+        assert_close(found, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
+
+    (published,) = (each for each in PAGE.read_text("utf-8").splitlines() if f"| {name} |" in each)
+    saved = kept_bytes(original, run) - kept_bytes(model, run)
+    assert saved > 0 if "Fuses" in published else saved == 0
+    assert bool(report.replaced) == (saved > 0)
+
+    fa.patch(named, "fourier")
+    (curve,) = fa.activation_parameters(named)
+    assert torch.autograd.grad(run(named).sin().sum(), curve)[0].any()
+
+
+if __name__ == "__main__":
+    rows = [row(*each, fa.patch(census.build(*each)[0])) for each in census.ARCHITECTURES]
+    introduction = PAGE.read_text("utf-8").partition(HEADER)[0]
+    PAGE.write_text(introduction + HEADER + "".join(rows), "utf-8")
