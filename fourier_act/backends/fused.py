@@ -13,6 +13,9 @@ from fourier_act.contract.formulas.plain import column_sums
 from fourier_act.contract.op import MAXOUT, Gradients, Op, Wanted, halves
 from fourier_act.contract.results import empty_gradients, empty_like, empty_output, laid_out
 
+# A gradient of at most this many elements is copied into x's layout sooner than a plan is found.
+COPY_RATHER_THAN_PLAN = 4096
+
 
 @dataclass(frozen=True, slots=True)
 class Fused:
@@ -121,6 +124,7 @@ class _Planned:
         self.fused, self.name, self.layout = fused, fused.name, layout
         self.empty = torch.empty_like if x.is_contiguous() else empty_like
         self.strides = x.stride()
+        self.is_small = x.is_contiguous() and x.numel() <= COPY_RATHER_THAN_PLAN
         self.backward_layout = (*layout[:5], layout[3]) if up is None else None
 
     def forward(
@@ -141,7 +145,9 @@ class _Planned:
         wanted: Wanted,
     ) -> Gradients:
         layout = self.backward_layout
-        is_same = x.stride() == grad.stride() == self.strides
+        if self.is_small:
+            grad = grad.contiguous()
+        is_same = x.stride() == self.strides and (self.is_small or grad.stride() == self.strides)
         if layout is None or not is_same or not (table is None or table.is_contiguous()):
             return self.fused.backward(op, x, table, up, seed, grad, wanted)
         dx = self.empty(x) if wanted.dx else None

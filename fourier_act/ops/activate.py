@@ -47,11 +47,12 @@ class Activate(torch.autograd.Function):
         (backend, op), needs, dtype = ctx.call, ctx.needs_input_grad, grad.dtype
         x, table, up, seed = ctx.saved_tensors
         backend = dispatch.for_backward(backend, op, grad, x, table, up)
-        seed = as_saved(seed, torch.int64)
+        seed = None if seed is None else as_saved(seed, torch.int64)
         if x is None:
             return backend.forward(op, grad, None, None, seed), *[None] * (len(needs) - 1)
-        x, up = as_saved(x, dtype), as_saved(up, dtype)
-        table = as_saved(table, COMPUTE_DTYPE[dtype])
+        x = x if x.dtype is dtype else as_saved(x, dtype)
+        up = None if up is None else as_saved(up, dtype)
+        table = None if table is None else as_saved(table, COMPUTE_DTYPE[dtype])
         found = backend.backward(op, x, table, up, seed, grad, Wanted(*needs[:3]))
         return found[:3] + (None,) * (len(needs) - 3)
 
