@@ -69,6 +69,9 @@ class _Recorded:
     def choose(self, then: Value, otherwise: Value) -> "_Recorded":
         return self.step("where", self, then, otherwise)
 
+    def in_float32(self, single: Value) -> "_Recorded":
+        return self.step("by_precision", single, self)
+
     def __bool__(self) -> bool:
         raise TypeError("a formula cannot branch with if, and, or, min or max; use where")
 

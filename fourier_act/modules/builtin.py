@@ -16,7 +16,6 @@ from torch.nn import functional
 
 from fourier_act.backends import requested
 from fourier_act.contract.op import COMPUTE_DTYPE
-from fourier_act.contract.private import is_to_local
 from fourier_act.ops.dispatch import ORDINARY_TYPES
 
 _WIDE = (torch.float32, torch.float64)
@@ -30,7 +29,7 @@ class Builtin:
     small: int = _FEW
     at_any_size: Collection[torch.dtype] = ()
     trains: bool = True
-    # Of x, the channels' axis and the learnable arguments: whether the operator takes them.
+    # Of x, the channels' axis and the arguments: whether the operator takes them.
     takes: Callable[..., bool] | None = None
 
     def serves(self, x: object) -> bool:
@@ -54,14 +53,18 @@ def _relu(x: Tensor) -> Tensor:
     return torch.relu(x) if x.dtype in _WIDE else torch.threshold(x, 0, 0)  # which keeps its input
 
 
-def prelu_takes(x: Tensor, axis: int, weight: Any) -> bool:
+def _prelu_takes(x: Tensor, axis: int, weight: Any) -> bool:
     if type(weight) not in ORDINARY_TYPES or weight.dtype is not x.dtype or not weight.is_cpu:
         return False
     shape = weight.shape
     if shape != (1,) and not (axis in (1, 1 - x.dim()) and x.dim() > 1 and shape == (x.shape[1],)):
         return False
-    # Autocast would round the result, and the router watches for one rank's shard.
-    return not (torch.is_autocast_enabled("cpu") or (x.requires_grad and is_to_local(x.grad_fn)))
+    trains = weight.requires_grad and torch.is_grad_enabled()
+    return not (trains or torch.is_autocast_enabled("cpu"))  # which would round the result
+
+
+def _limit_fits(x: Tensor, axis: int, limit: float) -> bool:
+    return x.dtype in _WIDE or abs(limit) <= torch.finfo(x.dtype).max
 
 
 _at_memory_limit = partial(Builtin, small=_MANY, at_any_size=_WIDE)
@@ -72,17 +75,21 @@ BUILTIN = {
     "relu6": _at_memory_limit(functional.relu6),
     "leaky_relu": _at_memory_limit(functional.leaky_relu),
     "hardswish": _at_memory_limit(functional.hardswish),
-    "brelu": _at_memory_limit(lambda x, bound: functional.hardtanh(x, 0.0, bound)),
-    "dis_relu": _at_memory_limit(lambda x, delta: torch.threshold(x, -delta, -delta)),
+    "brelu": _at_memory_limit(
+        lambda x, bound: functional.hardtanh(x, 0.0, bound), takes=_limit_fits
+    ),
+    "dis_relu": _at_memory_limit(
+        lambda x, delta: torch.threshold(x, -delta, -delta), takes=_limit_fits
+    ),
     "vrelu": Builtin(torch.abs, _MANY),
-    "prelu": Builtin(torch.prelu, takes=prelu_takes),
     "silu": Builtin(functional.silu),
     "elu": Builtin(functional.elu),
     "selu": Builtin(functional.selu),
     # These keep their output, which the caller could then not change in place.
     "sigmoid": Builtin(torch.sigmoid, trains=False),
     "tanh": Builtin(torch.tanh, trains=False),
-    # The gradients of these miss our bounds.
+    # The gradients of these miss one of our promises.
     "celu": Builtin(functional.celu, trains=False),
+    "prelu": Builtin(torch.prelu, trains=False, takes=_prelu_takes),
     "arctan": Builtin(torch.atan, trains=False),
 }

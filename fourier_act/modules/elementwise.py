@@ -128,11 +128,11 @@ class WithBuiltin(Elementwise):
         if builtin.serves(x):
             if self._takes_only_x:
                 return builtin.operator(x)
-            arguments = self._builtin_arguments(x)
-            if arguments is not None:
+            arguments = self._builtin_arguments()
+            if arguments and (not builtin.takes or builtin.takes(x, self.axis, *arguments)):
                 return builtin.operator(x, *arguments)
         return Activation.forward(self, x)
 
-    def _builtin_arguments(self, x: Tensor) -> list[Any] | None:
-        """None if the operator cannot take them."""
+    def _builtin_arguments(self) -> list[Any]:
+        """Empty if they are not what they should be, which `bind` then reports."""
         return [self.__dict__[name] for name in self.definition.constants]

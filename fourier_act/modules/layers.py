@@ -10,6 +10,7 @@ from fourier_act.contract.arguments import checked_dropout
 from fourier_act.contract.private import has_hooks
 from fourier_act.modules.base import Activation, parameter
 from fourier_act.modules.elementwise import WithBuiltin
+from fourier_act.modules.maxout import Maxout
 from fourier_act.ops.dispatch import ORDINARY_TYPES
 
 Layer = Callable[[Tensor], Tensor]
@@ -19,6 +20,18 @@ _CALL = nn.Module.__call__
 _LINEAR_FORWARD = nn.Linear.forward
 _DROPOUT_FORWARD = nn.Dropout.forward
 _ACTIVATION_FORWARDS = (Activation.forward, WithBuiltin.forward)
+
+_ROWWISE_TYPES = (
+    *(nn.Linear, nn.Dropout, nn.Identity, nn.ModuleDict, nn.Sequential, Maxout),
+    *(nn.GELU, nn.SiLU, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.Mish, nn.Softplus, nn.Tanh, nn.Sigmoid),
+)
+_ROWWISE = {
+    ("transformers.pytorch_utils", "Conv1D"),
+    ("peft.tuners.lora.layer", "Linear"),
+    ("peft.tuners.lora.dora", "DoraLinearLayer"),
+    ("peft.tuners.lora.bnb", "Linear4bit"),
+    ("bitsandbytes.nn.modules", "Linear4bit"),
+}
 
 
 class Projection(NamedTuple):
@@ -64,6 +77,31 @@ def linear_parameters(module: Any) -> tuple[Tensor, Tensor | None] | None:
 
 def _is_conv1d(kind: type) -> bool:
     return kind.__name__ == "Conv1D" and kind.__module__ == "transformers.pytorch_utils"
+
+
+def is_rowwise(layer: object) -> bool:
+    """Whether the layer is known to treat each row of its input by itself, at every call alike."""
+    if not isinstance(layer, nn.Module):
+        return type(layer) is Projection
+    return all(map(_is_rowwise_itself, layer.modules()))
+
+
+def _is_rowwise_itself(module: nn.Module) -> bool:
+    kind = type(module)
+    if kind is nn.ParameterDict:  # which is never called
+        return True
+    if is_intercepted(module):  # A hook expects the whole batch, in its shape.
+        return False
+    if getattr(module, "rowwise", False) is True or (kind.__module__, kind.__name__) in _ROWWISE:
+        return True
+    is_known = kind in _ROWWISE_TYPES or kind.__module__ == "transformers.activations"
+    # A quantised weight may scale all of its input by one number.
+    return is_known and all(map(is_ordinary, module.parameters(recurse=False)))
+
+
+def output_width(projection: Any) -> int | None:
+    parameters = linear_parameters(projection)
+    return len(parameters[0]) if parameters else getattr(projection, "out_features", None)
 
 
 def is_fusable(activation: Layer) -> TypeGuard[Activation]:

@@ -4,7 +4,9 @@
 block that has these layers can call them.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +32,7 @@ from fourier_act.modules.layers import (
     is_ordinary,
     linear_parameters,
 )
-from fourier_act.modules.recompute import checkpointed, in_tiles
+from fourier_act.modules.recompute import recomputed
 from fourier_act.ops.blocks.passes import Operands, treats_rows_alike
 from fourier_act.ops.blocks.products import product_dtype
 from fourier_act.ops.blocks.router import block
@@ -52,8 +54,7 @@ def feed_forward(
 ) -> Tensor:
     """fc2(dropout(activation(fc1(x))))."""
     if _spans_ranks(x, fc1):
-        run, layers = parallel.feed_forward, (fc1, activation, fc2, dropout)
-        return checkpointed(run, x, *layers) if recompute else run(x, *layers)
+        return _on_ranks(parallel.feed_forward, x, (fc1, activation, fc2, dropout), recompute)
     if _must_call_layers(x):
         return fc2(apply_dropout(activation(fc1(x)), dropout))
     rate = dropout_rate(dropout)
@@ -75,8 +76,8 @@ def gated_feed_forward(
 ) -> Tensor:
     """dropout(down_proj(activation(gate_proj(x)) * up_proj(x)))."""
     if _spans_ranks(x, gate_proj):
-        run, layers = parallel.gated_feed_forward, (gate_proj, up_proj, activation, down_proj)
-        return checkpointed(run, x, *layers, dropout) if recompute else run(x, *layers, dropout)
+        layers = gate_proj, up_proj, activation, down_proj, dropout
+        return _on_ranks(parallel.gated_feed_forward, x, layers, recompute)
     if _must_call_layers(x):
         return apply_dropout(down_proj(activation(gate_proj(x)) * up_proj(x)), dropout)
     output = _fused(x, gate_proj, up_proj, _bind(activation), down_proj, recompute)
@@ -146,6 +147,14 @@ def _spans_ranks(x: Tensor, first: Layer) -> bool:
     return is_distributed(x) or distributed_weight(first) is not None
 
 
+def _on_ranks(
+    function: Callable[..., Tensor], x: Tensor, layers: tuple[Any, ...], recompute: bool
+) -> Tensor:
+    if not recompute:
+        return function(x, *layers)
+    return recomputed(lambda x, _: function(x, *layers), x, layers, may_tile=False)
+
+
 def _must_call_layers(x: Tensor) -> bool:
     """Exporters, torch.fx and tensor subclasses get to see the layers one by one."""
     return not is_ordinary(x) or exporting()
@@ -185,7 +194,14 @@ def _fused(
             return last(block(op, operands))
     if recompute:
         return _recomputed(x, first, up_proj, between, last)
+    return _after_calling(x, first, up_proj, between, last)
 
+
+def _after_calling(
+    x: Tensor, first: Layer, up_proj: Layer | None, between: _Pass, last: Layer
+) -> Tensor:
+    """Calls the first projections, and fuses what it can of the rest."""
+    op, table, called, seed = between.op, between.table, between.called, between.seed
     hidden, up = first(x), None
     if op.packed and (called is not None or not _suits_kernels(hidden)):
         (hidden, up), op = halves(op.packed, hidden), op._replace(packed=0)
@@ -198,6 +214,7 @@ def _fused(
         return last(apply_dropout(value if up is None else value * up, op.dropout))
     if called is not None and up is None and not op.dropout:
         return last(hidden)
+    lasts = linear_parameters(last)
     if lasts and product_dtype(lasts[0]) == hidden.dtype:
         return block(op, Operands(hidden, table, up, seed, *_ABSENT, *_ABSENT, *lasts))
     return last(activate(op, hidden, table, up, seed))
@@ -217,14 +234,14 @@ def _recomputed(
     x: Tensor, first: Layer, up_proj: Layer | None, between: _Pass, last: Layer
 ) -> Tensor:
     """All tiles share one seed, so the mask is the one that a single tile would have."""
-    seed = prepare(between.op, x, None)[1]
-    if not treats_rows_alike(between.op, x, between.table):
-        return checkpointed(_fused, x, first, up_proj, replace(between, seed=seed), last, False)
+    op, seed = between.op, prepare(between.op, x, None)[1]
 
     def on_tile(tile: Tensor, before: int) -> Tensor:
-        op = advanced(between.op, before // 2 if between.op.packed else before)
-        return _fused(tile, first, up_proj, replace(between, op=op, seed=seed), last, False)
+        tile_op = (
+            op if tile.shape == x.shape else advanced(op, before // 2 if op.packed else before)
+        )
+        return _fused(tile, first, up_proj, replace(between, op=tile_op, seed=seed), last, False)
 
     lasts = (last.dropout, last.projection) if isinstance(last, _InTurn) else (last,)
-    layers = first, up_proj, between.called, *lasts
-    return in_tiles(on_tile, x, [layer for layer in layers if layer is not None])
+    layers = [each for each in (first, up_proj, between.called, *lasts) if each is not None]
+    return recomputed(on_tile, x, layers, treats_rows_alike(op, x, between.table))

@@ -9,7 +9,7 @@ from fourier_act.catalogue import definitions, variants
 from fourier_act.contract.arguments import checked_argument, checked_choice, checked_integer
 from fourier_act.contract.op import Op
 from fourier_act.modules.base import parameter
-from fourier_act.modules.builtin import BUILTIN, prelu_takes
+from fourier_act.modules.builtin import BUILTIN
 from fourier_act.modules.elementwise import Elementwise, WithBuiltin
 
 __all__ = ["GELU", "Identity", "LeakyReLU", "PReLU", "Softplus"]
@@ -158,10 +158,9 @@ class PReLU(WithBuiltin):
             axis = -1 if num_parameters is None else 1
         self._set_up({"weight": weight}, device, dtype, channels, axis, trainable)
 
-    def _builtin_arguments(self, x: Tensor) -> list[Any] | None:
+    def _builtin_arguments(self) -> list[Any]:
         weight = parameter(self, "weight")
-        fits = prelu_takes(x, self.axis, weight) and weight.shape[0] == (self.channels or 1)
-        return [weight] if fits else None
+        return [weight] if weight.shape == (self.channels or 1,) else []
 
 
 class Identity(WithBuiltin):

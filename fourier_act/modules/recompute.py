@@ -1,66 +1,84 @@
 """`recompute` for a block whose layers have to be called: a checkpoint around each tile of rows."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.utils.checkpoint import checkpoint
 
-from fourier_act.contract.private import has_hooks, transforming
-from fourier_act.modules.layers import Layer
+from fourier_act.contract.private import transforming
+from fourier_act.modules.layers import Layer, is_rowwise, output_width
 from fourier_act.ops.blocks import tiles
 from fourier_act.ops.blocks.products import is_autocast
+from fourier_act.ops.distributed import is_distributed
 
 # The block on some rows, given how many elements the first projection has made before them.
 OnTile = Callable[[Tensor, int], Tensor]
 
-# By first layer: the layers that were probed, and their hidden width if they can be tiled.
-_probed: "WeakKeyDictionary[nn.Module, tuple[Any, int | None]]" = WeakKeyDictionary()
 
-
-def checkpointed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """It keeps only its arguments, and replays whatever is random in it."""
-    if not torch.is_grad_enabled() or transforming():
-        return function(*arguments)
-    output: Tensor = checkpoint(function, *arguments, use_reentrant=False)
-    return output
-
-
-def in_tiles(function: OnTile, x: Tensor, layers: Sequence[Layer]) -> Tensor:
-    """`layers` are those that the function calls, the first projection first."""
-    width = None if is_compiling() or transforming() else _tileable_width(function, x, layers)
+def recomputed(function: OnTile, x: Tensor, layers: Sequence[Any], may_tile: bool) -> Tensor:
+    """function(x, 0), keeping only x. `layers` are those that it calls, the first one first."""
+    if transforming():
+        return function(x, 0)
+    if is_compiling():
+        return _checkpointed(function, x, 0)
+    width = output_width(layers[0]) if may_tile and all(map(is_rowwise, layers)) else None
     rows = tiles.tile_rows(x, width, recompute=True) if width else 0
+    replay = _Replay(function, layers, adds_up=rows > 0) if torch.is_grad_enabled() else None
+    run = replay.run if replay else function
     if not (width and rows):
-        return checkpointed(function, x, 0)
-    owner = _Owner(function, layers)
-    # Autograd adds up a parameter's gradients in its dtype, so 16-bit ones go by way of float32.
-    totals = {
-        name: (parameter, _Reroute.apply(_zeros_like(parameter), parameter))
-        for name, parameter in owner.named_parameters()
-        if parameter.requires_grad and parameter.element_size() < 4 and torch.is_grad_enabled()
-    }
-
-    def run(tile: Tensor, before: int) -> Tensor:
-        rerouted = {name: _Reroute.apply(p.detach(), total) for name, (p, total) in totals.items()}
-        with _uncached_autocast(x):
-            output: Tensor = torch.func.functional_call(owner, rerouted, (tile, before))
-        return output
-
+        return _checkpointed(run, x, 0)
     pieces = torch.split(tiles.as_rows(x), rows)
-    outputs = [checkpointed(run, tile, index * rows * width) for index, tile in enumerate(pieces)]
+    outputs = [_checkpointed(run, tile, index * rows * width) for index, tile in enumerate(pieces)]
     # A copy, so as to be no view: changing one in place loses FSDP's hook.
     return torch.cat(outputs).view(*x.shape[:-1], -1).clone()
 
 
-class _Owner(nn.Module):
-    def __init__(self, function: OnTile, layers: Sequence[Layer]) -> None:
+def _checkpointed(function: OnTile, x: Tensor, before: int) -> Tensor:
+    if not torch.is_grad_enabled():
+        return function(x, before)
+    output: Tensor = checkpoint(function, x, before, use_reentrant=False)
+    return output
+
+
+class _Replay(nn.Module):
+    """Calls the layers, in forward and again in backward, with the parameters they have now."""
+
+    def __init__(self, function: OnTile, layers: Sequence[Layer], adds_up: bool) -> None:
         super().__init__()
         self.function = function
         self.layers = nn.ModuleList(layer for layer in layers if isinstance(layer, nn.Module))
+        # FSDP itself exchanges a sharded parameter for the whole one.
+        self.given = {n: p for n, p in self.named_parameters() if not is_distributed(p)}
+        self.modes = self._modes()
+        # Autograd adds up a parameter's gradients in its dtype, so 16-bit ones go through float32.
+        self.totals = {
+            name: _Reroute.apply(_zeros_like(parameter), parameter)
+            for name, parameter in self.given.items()
+            if adds_up and parameter.requires_grad and parameter.element_size() < 4
+        }
+
+    def _modes(self) -> list[bool]:
+        trained = [parameter.requires_grad for parameter in self.given.values()]
+        return trained + [module.training for module in self.modules()]
+
+    def run(self, tile: Tensor, before: int) -> Tensor:
+        if self._modes() != self.modes:
+            raise RuntimeError(
+                "a block with recompute=True calls its layers again in backward, but since forward "
+                "they were frozen, unfrozen, given another adapter or put in another mode. Call "
+                "backward first"
+            )
+        now = dict(self.named_parameters())
+        swapped = {name: p for name, p in self.given.items() if now.get(name) is not p}
+        for name, total in self.totals.items():
+            swapped[name] = _Reroute.apply(self.given[name].detach(), total)
+        with _uncached_autocast(tile):
+            output: Tensor = torch.func.functional_call(self, swapped, (tile, before))
+        return output
 
     def forward(self, tile: Tensor, before: int) -> Tensor:
         return self.function(tile, before)
@@ -83,47 +101,9 @@ def _zeros_like(parameter: Tensor) -> Tensor:
     return parameter.new_zeros((), dtype=torch.float32).expand(parameter.shape)
 
 
-def _uncached_autocast(x: Tensor) -> Any:
+def _uncached_autocast(x: Tensor) -> AbstractContextManager[Any]:
     """A cached cast would add up the tiles' gradients in 16 bits."""
     if not is_autocast(x):
         return nullcontext()
     device = x.device.type
     return torch.autocast(device, torch.get_autocast_dtype(device), cache_enabled=False)
-
-
-def _tileable_width(function: OnTile, x: Tensor, layers: Sequence[Layer]) -> int | None:
-    """The first projection's width, if the layers are known to treat each row by itself."""
-    first = layers[0]
-    if x.is_meta or x.dim() < 2 or x.shape[:-1].numel() <= tiles.FEWEST_ROWS:
-        return None
-    modules = [m for layer in layers if isinstance(layer, nn.Module) for m in layer.modules()]
-    if any(map(has_hooks, modules)):  # A hook expects the whole batch, in its shape.
-        return None
-    if not isinstance(first, nn.Module):
-        return _probe(function, x, first)
-    state = [(id(module), type(module), module.training) for module in modules]
-    if first not in _probed or _probed[first][0] != state:
-        _probed[first] = state, _probe(function, x, first)
-    return _probed[first][1]
-
-
-def _probe(function: OnTile, x: Tensor, first: Layer) -> int | None:
-    """The hidden width, if a row's result stays the same when the other rows change.
-
-    It does not under a scale for the whole tensor, as some quantised layers have.
-    """
-    generator = torch.Generator().manual_seed(0)
-    sample = torch.randn(8, x.shape[-1], generator=generator, device="cpu").to(x)
-    changed = torch.cat([sample[:4], 3 * sample[4:].flip(-1)])
-
-    def run(layer: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
-        devices = [] if x.is_cpu else [x.device]
-        with torch.no_grad(), torch.random.fork_rng(devices, device_type=x.device.type):
-            return layer(rows)
-
-    try:
-        ours, theirs = (run(lambda rows: function(rows, 0), each) for each in (sample, changed))
-        is_rowwise = len(ours) == len(sample) and torch.equal(ours[:4], theirs[:4])
-        return run(first, sample).shape[-1] if is_rowwise else None
-    except (RuntimeError, ValueError, IndexError, AssertionError):  # It needs x's own shape.
-        return None

@@ -26,7 +26,7 @@ MOST_PARAMETERS = 16
 
 
 def _digest() -> str:
-    folders = [PACKAGE / name for name in ("catalogue", "codegen", "contract", "ops")]
+    folders = [PACKAGE / name for name in ("catalogue", "codegen", "contract", "backends", "ops")]
     sources = sorted(path for folder in folders for path in folder.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:8]
 

@@ -27,6 +27,9 @@ def activate(
     """dropout(f(x; table) * up), for the functor f that `op` names."""
     if is_dynamo_compiling():
         if compiled.takes(x, table, up):
+            # An error from inside the operator would lose its type. Each check costs guards.
+            if table is not None or up is not None or not (x.is_floating_point() and x.dim()):
+                check_operands(op, x, table, up)
             output: Tensor = _recorded(x, table, up, seed, requested.name, *op)
             return output
         return _without_kernels(op, x, table, up, seed)

@@ -102,5 +102,20 @@ def test_a_small_prelu_has_its_channels_where_the_kernel_does(shape, channels, a
     module, x = fa.PReLU(channels, axis=axis), torch.randn(shape)
     torch.nn.init.normal_(module.weight)
     with fa.use_backend("cpu"):
-        expected = value_and_gradient(module, x)
-    torch.testing.assert_close(value_and_gradient(module, x), expected)
+        expected = module(x)
+    with torch.no_grad():
+        torch.testing.assert_close(module(x), expected)
+
+
+@pytest.mark.parametrize("name", BUILTIN)
+def test_a_saved_tensor_hook_may_return_another_dtype(name):
+    module, x = fa.get_activation(name), torch.randn(50).bfloat16().float()
+    expected = value_and_gradient(module, x)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.bfloat16, lambda kept: kept):
+        torch.testing.assert_close(value_and_gradient(module, x), expected)
+
+
+def test_a_limit_need_not_fit_the_inputs_dtype():
+    x = torch.tensor([-2.0, 3.0]).half()
+    assert fa.BReLU(1e5)(x).tolist() == fa.functional.brelu(x, 1e5).tolist() == [0, 3]
+    assert fa.DisReLU(1e5)(x).tolist() == [-2, 3]

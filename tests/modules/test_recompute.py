@@ -1,6 +1,7 @@
 """Tiles of rows and `recompute`: the same results, from less memory."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from support.blocks import (
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fourier_act as fa
 from fourier_act.ops.blocks import tiles
@@ -142,7 +144,7 @@ def test_second_derivatives_through_tiles(small_tiles, kind, recompute):
 @pytest.mark.parametrize("autocast", [False, True])
 def test_each_gradient_comes_once_and_is_added_in_float32(small_tiles, kind, called, autocast):
     class Called(nn.Linear):
-        pass
+        rowwise = True
 
     dtype = torch.float32 if autocast else torch.bfloat16
     block = make(kind, dtype=dtype, proj_factory=Called if called else None, recompute=True)
@@ -161,6 +163,11 @@ def test_each_gradient_comes_once_and_is_added_in_float32(small_tiles, kind, cal
         assert (parameter.grad / 400 - part).norm() < 0.01 * part.norm()
 
 
+class TokenShift(nn.Linear):
+    def forward(self, x):
+        return super().forward(x + x.cumsum(-2))
+
+
 class WholeTensorScale(nn.Linear):
     def forward(self, x):
         return super().forward(x / x.abs().max())
@@ -169,7 +176,8 @@ class WholeTensorScale(nn.Linear):
 @each_block
 def test_layers_that_look_at_other_rows_are_not_tiled(small_tiles, kind):
     x = tokens(shape=SHAPE)
-    assert_same_as_keeping(make(kind, proj_factory=WholeTensorScale, recompute=True), x)
+    for factory in (WholeTensorScale, TokenShift):
+        assert_same_as_keeping(make(kind, proj_factory=factory, recompute=True), x)
     by_position = fa.MPELU(SHAPE[1], axis=1, dtype=torch.float64)
     nn.init.normal_(by_position.alpha)
     block = make(kind, by_position, recompute=True)
@@ -209,6 +217,53 @@ def test_compiled_for_any_size(backend, small_tiles, kind, lora):
         with kernel_calls() as calls:
             results(compiled, x, block)
     assert lora or max(len(call.x) for call in calls if call.op.functor == "mpelu") == 8
+
+
+def test_pefts_lora_is_tiled(small_tiles):
+    peft = pytest.importorskip("peft")
+    block, x = make(fa.GatedFFN, recompute=True), tokens(shape=(10, 8))
+    config = peft.LoraConfig(r=2, target_modules=projection_names(block), init_lora_weights=False)
+    peft.inject_adapter_in_model(config, block)
+    assert_same_as_keeping(block, x)
+    with Largest() as largest:
+        block(x).sum().backward()
+    assert largest.elements == x.numel()
+
+
+@pytest.mark.parametrize("shape", [(2, 2), SHAPE])
+def test_backward_has_the_parameters_that_forward_had(small_tiles, shape):
+    block, x = with_lora(make(fa.GatedFFN, recompute=True)), tokens(shape=shape)
+    others = {name: torch.randn_like(p).requires_grad_() for name, p in block.named_parameters()}
+    found = []
+    for block.recompute in (True, False):
+        total = torch.func.functional_call(block, others, x).square().sum()
+        found.append(torch.autograd.grad(total, [x, *others.values()]))
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("change", [nn.Module.eval, lambda block: block.requires_grad_(False)])
+def test_a_change_of_the_layers_before_backward_is_refused(change):
+    block = with_lora(make(fa.GatedFFN, recompute=True), dropout=0.5)
+    total = block(tokens()).sum()
+    change(block)
+    with pytest.raises(RuntimeError, match="Call backward first"):
+        total.backward()
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_inside_selective_checkpointing(small_tiles, lora):
+    def contexts():
+        saved = [torch.ops.fourier_act.forward.default, torch.ops.aten.mm.default]
+        return create_selective_checkpoint_contexts(saved)
+
+    block = make(fa.GatedFFN, dropout=0.25, recompute=True)
+    block, x = with_lora(block) if lora else block, tokens(shape=SHAPE)
+
+    def model(x):
+        return block(x).sin()
+
+    found = results(partial(checkpoint, model, use_reentrant=False, context_fn=contexts), x, block)
+    torch.testing.assert_close(found, results(model, x, block))
 
 
 def test_torch_func_and_the_meta_device(small_tiles):

@@ -137,3 +137,13 @@ def test_a_registered_call_is_checked_once_for_each_kind(monkeypatch):
         assert len(checks) == 1
         with pytest.raises(ValueError, match="3 channels"):
             torch.ops.fourier_act.forward(torch.ones(2, 4), table, None, None, "", *op)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("x", "error", "message"),
+    [(torch.ones(2, 4), ValueError, "3 channels"), (torch.ones(2, 3).int(), TypeError, "x must")],
+)
+def test_bad_input_keeps_its_error(x, error, message):
+    with pytest.raises(error, match=message):
+        torch.compile(nn.Sequential(fa.Mish(), fa.MPELU(3)), backend="aot_eager")(x)

@@ -27,9 +27,12 @@ class Packed(nn.Module):
 
 
 class LoRA(nn.Module):
+    rowwise = True
+
     def __init__(self, base, dropout=0.0):
         super().__init__()
         self.base, self.drop = base.requires_grad_(False), nn.Dropout(dropout)
+        self.out_features = base.weight.shape[0]
         self.weight, self.bias = base.weight, base.bias
         placement = {"device": base.weight.device, "dtype": base.weight.dtype}
         self.a = nn.Linear(base.weight.shape[1], 2, False, **placement)

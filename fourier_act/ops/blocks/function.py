@@ -1,6 +1,5 @@
 """The blocks' autograd Function."""
 
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ from fourier_act.ops import dispatch
 from fourier_act.ops.activate import as_saved
 from fourier_act.ops.blocks import passes, sealed
 from fourier_act.ops.blocks.passes import Kept, Operands
-from fourier_act.ops.blocks.products import is_autocast
+from fourier_act.ops.blocks.products import without_autocast
 
 
 class Settings(NamedTuple):
@@ -59,9 +58,7 @@ class Block(torch.autograd.Function):
         pairs = range(0, len(hidden), 2)
         kept = [Kept(hidden[i : i + 2], hidden_grads[i : i + 2]) for i in pairs]
         backend = dispatch.for_backward(backend, op, grad, *operands[:3])
-        # The operands already have the dtype that forward ran in.
-        plainly = torch.autocast(grad.device.type, enabled=False) if is_autocast(grad) else None
-        with plainly or nullcontext():
+        with without_autocast(grad):
             return None, *passes.backward(backend, op, operands, rows, grad, needs, kept)
 
 

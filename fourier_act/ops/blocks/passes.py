@@ -39,6 +39,10 @@ class Operands(NamedTuple):
     last_bias: Any = None
 
 
+# As an operator's schema has them.
+OPERANDS = [f"Tensor? {name}" for name in Operands._fields]
+
+
 def checked(backend: Backend) -> FusedPass:
     def fused_pass(op: Op, x: Tensor, table: Any, up: Any, seed: Any) -> Tensor:
         check_operands(op, x, table, up)

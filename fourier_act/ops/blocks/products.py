@@ -4,6 +4,7 @@ PyTorch's float32 products are MKL's, which uses AVX-512 only on Intel's process
 oneDNN that PyTorch also ships is over twice as fast.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -33,7 +34,14 @@ ONEDNN_IS_FASTER = _onednn_is_faster()
 
 def is_autocast(x: Tensor) -> bool:
     device = x.device.type
-    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    # torch 2.11 cannot trace the second question, as compiled autograd would.
+    is_available = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
+    return is_available and torch.is_autocast_enabled(device)
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    """For products whose operands already have the dtype that they are to run in."""
+    return torch.autocast(x.device.type, enabled=False) if is_autocast(x) else nullcontext()
 
 
 def product_dtype(tensor: Tensor) -> torch.dtype:
@@ -56,6 +64,10 @@ def _suits_onednn(*tensors: Tensor | None) -> bool:
 
 def _takes_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     """For x times the transposed weight."""
+    if weight.dim() != 2 or x.shape[-1:] != weight.shape[1:]:
+        return False  # F.linear says what is wrong.
+    if bias is not None and bias.shape != weight.shape[:1]:
+        return False
     elements, (outputs, inputs) = x.numel(), weight.shape
     # A tracer's size may change, and is looked at when the graph runs.
     if isinstance(elements, int) and isinstance(outputs, int):
@@ -74,8 +86,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return output
     # It reads a dense weight where it lies, transposed or not, and nothing else.
     weight = weight if weight.t().is_contiguous() else weight.contiguous()
-    output = private.onednn_linear(x, weight, None if bias is None else bias.contiguous())
-    return output
+    product: Tensor = private.onednn_linear(x, weight, None if bias is None else bias.contiguous())
+    return product
 
 
 def input_gradient(grad: Tensor, weight: Tensor, total: Tensor | None = None) -> Tensor:
@@ -98,11 +110,9 @@ def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     return product if weight.is_contiguous() else product.t()
 
 
-def _checked_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    fits = weight.dim() == 2 and x.shape[-1:] == weight.shape[1:]
-    fits = fits and (bias is None or bias.shape == weight.shape[:1])
-    with torch.autocast("cpu", enabled=False):  # The graph has its own casts.
-        return (linear if fits else functional.linear)(x, weight, bias).contiguous()
+def _registered_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    with without_autocast(x):
+        return linear(x, weight, bias).contiguous()
 
 
 def _linear_shape(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -115,5 +125,5 @@ torch.library.define(
     "(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
-torch.library.impl("fourier_act::linear", "CPU", _checked_linear)
+torch.library.impl("fourier_act::linear", "CPU", _registered_linear)
 torch.library.register_fake("fourier_act::linear", _linear_shape)

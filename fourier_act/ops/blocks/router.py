@@ -12,7 +12,7 @@ from fourier_act.contract.op import Op
 from fourier_act.contract.private import transforming
 from fourier_act.ops import compiled, dispatch
 from fourier_act.ops.blocks import function, passes, sealed
-from fourier_act.ops.blocks.passes import Operands
+from fourier_act.ops.blocks.passes import OPERANDS, Operands
 from fourier_act.ops.blocks.products import is_autocast, product_dtype
 from fourier_act.ops.dispatch import PLAIN
 from fourier_act.ops.registered import Registered
@@ -46,9 +46,8 @@ def _when_compiled(recompute: bool, name: str, op: Op, *tensors: Tensor | None) 
     return _run(function.Settings(backend, op, 0, recompute, is_sealed), operands)
 
 
-_SCHEMA = [f"Tensor? {name}" for name in Operands._fields]
-_recorded = compiled.operator("block", _SCHEMA, partial(_when_compiled, False))
-_recorded_recomputing = compiled.operator("recomputing", _SCHEMA, partial(_when_compiled, True))
+_recorded = compiled.operator("block", OPERANDS, partial(_when_compiled, False))
+_recorded_recomputing = compiled.operator("recomputing", OPERANDS, partial(_when_compiled, True))
 
 
 def _run(settings: function.Settings, operands: Operands) -> Tensor:

@@ -12,9 +12,10 @@ from torch import Tensor
 from fourier_act.contract.op import COMPUTE_DTYPE, Op
 from fourier_act.ops import registered
 from fourier_act.ops.blocks import passes
-from fourier_act.ops.blocks.passes import Operands
+from fourier_act.ops.blocks.passes import OPERANDS, Operands
+from fourier_act.ops.blocks.products import without_autocast
 
-_OPERANDS = ", ".join(f"Tensor? {name}" for name in Operands._fields)
+_OPERANDS = ", ".join(OPERANDS)
 _COUNT = len(Operands._fields)
 
 
@@ -36,13 +37,13 @@ def _unpack(arguments: tuple[Any, ...]) -> tuple[registered.Registered, Op, Oper
 
 def _forward(*arguments: Any) -> Tensor:
     backend, op, operands, rows = _unpack(arguments)
-    with torch.no_grad():
+    with torch.no_grad(), without_autocast(operands.x):
         return passes.forward(backend.forward, op, operands, rows)[0].contiguous()
 
 
 def _backward(grad: Tensor, needs: list[bool], *arguments: Any) -> list[Tensor]:
     backend, op, operands, rows = _unpack(arguments)
-    with torch.no_grad():
+    with torch.no_grad(), without_autocast(grad):
         found = passes.backward(backend, op, operands, rows, grad, Operands(*needs))
     shapes = _backward_shapes(grad.to("meta"), needs, *arguments)
     return [
