@@ -35,7 +35,7 @@ JOBS = [
     Job(VIT, "training", 16),
     Job(VIT, "inference", 16),
     Job(LLAMA, "training", 2, 512),
-    Job(LLAMA, "LoRA", 2, 512),
+    Job(LLAMA, "LoRA", 1, 512),
     Job(LLAMA, "generation", 1, 4),
 ]
 TASKS = {"inference": models.Inference, "generation": models.Generation}
@@ -68,7 +68,8 @@ def build(job: Job, dtype: torch.dtype) -> Case:
         contenders.append(contender(PATCHED, ON_DEFAULT_PRODUCTS, default_products=True))
     if job.trains:
         contenders += [contender(CHECKPOINTED), contender(RECOMPUTING)]
-    for form in (UNPATCHED, PATCHED) if job.work != "generation" else ():
+    forms = (UNPATCHED, PATCHED) if job.model == VIT else (UNPATCHED,) * job.trains
+    for form in forms:
         contenders.append(contender(form, compiled(form), BlockwiseCompiled, compiled=True))
         for block in models.repeated_blocks(contenders[-1].module):
             block.compile(fullgraph=True, dynamic=False)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 MIB = 2**20
 # A CPU's float32 hidden tensor above this size has left the cache before its last use.
-LARGEST_UNTILED = 16 * MIB
+LARGEST_UNTILED = 32 * MIB
 # The bytes of a tile of one hidden tensor, and its least rows, below which the products slow down.
 FOR_SPEED = 4 * MIB, 1024
 FOR_MEMORY_ON_CPU = 8 * MIB, 256
