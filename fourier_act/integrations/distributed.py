@@ -182,7 +182,10 @@ def check_not_distributed(model: nn.Module) -> None:
 class CheckFirstForward:
     """Refuses curves that were added inside a DDP wrapper, which only a forward pass shows."""
 
-    def __init__(self, owner: nn.Module) -> None:
+    def __init__(self, around_a_curve: list[nn.Module]) -> None:
+        # The outermost that is called, since a hook further in could keep an MLP from fusing.
+        called = (m for m in around_a_curve if not isinstance(m, nn.ModuleList | nn.ModuleDict))
+        owner = next(called, around_a_curve[0])
         self.handle = owner.register_forward_pre_hook(self)
 
     def __call__(self, owner: nn.Module, inputs: Any) -> None:

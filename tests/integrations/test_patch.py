@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import zoo
+from support import census, zoo
 from support.backends import kernel_calls
 from support.blocks import kept_tensors
 from support.graphs import run_page
@@ -428,6 +428,22 @@ def test_gradient_checkpointing_replays_the_fused_dropout(reentrant):
         model.train()(x, labels=x, use_cache=False).loss.backward()
         gradients.append([each.grad for each in model.parameters()])
     assert_close(*gradients)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_transformers_checkpoints_a_layer_that_runs_on_stand_ins(reentrant):
+    found = []
+    for checkpointed in (False, True):
+        model, run = census.build("transformers", "bart")
+        model.config.use_cache = False
+        if checkpointed:
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        assert len(fa.patch(model.train()).replaced) == 4
+        with kernel_calls() as calls:
+            run(model).sin().sum().backward()
+        found.append(([each.grad for each in model.parameters()], len(calls)))
+    assert_close(found[0][0], found[1][0])
+    assert found[0][1] < found[1][1]
 
 
 @pytest.mark.parametrize("activation", ["raf", "fourier"])

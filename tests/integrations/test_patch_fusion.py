@@ -3,8 +3,10 @@
 import collections
 import copy
 import io
+from unittest import mock
 
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
@@ -16,6 +18,7 @@ from torch.testing import assert_close
 from transformers.activations import ACT2CLS, ACT2FN
 
 import fourier_act as fa
+from fourier_act.integrations.fusion import shapes
 
 X = torch.linspace(-9, 9, 24, dtype=torch.float64).view(2, 3, 4).flip(1)
 
@@ -278,6 +281,43 @@ def test_convolutions_of_one_pixel_keep_their_layout(layout):
     assert len(calls) == len(report.replaced) == 1
     fa.patch(fused, "prelu")
     assert_close(fused(x), model[2](F.leaky_relu(model[0](x), 0.25)))
+
+
+@pytest.mark.parametrize("act", [nn.ReLU, AlmostGelu])
+def test_recompute_serves_any_activation_and_goes_away_again(act):
+    fused = copy.deepcopy(model := Mlp(act()))
+    assert fa.patch(fused, recompute=True).replaced
+    assert_close(outcome(fused), outcome(model))
+    assert not fa.patch(fused).replaced
+    assert type(fused) is Mlp
+
+
+@pytest.mark.parametrize("kind", ["SwiGLU", "SwiGLUPacked", "Mlp"])
+def test_recompute_replays_a_dropout_of_hidden_values(kind):
+    model, found = getattr(timm.layers, kind)(4, 12, drop=0.4).double(), []
+    for recompute in (False, True):
+        fa.patch(model, recompute=recompute)
+        torch.manual_seed(0)
+        found.append(outcome(model))
+    assert_close(*found)
+
+
+def test_a_split_mlp_beside_one_of_the_parents_own():
+    first = nn.Sequential(nn.Linear(4, 6), nn.GELU())
+    layers = first, nn.Linear(6, 4), nn.Linear(4, 6), nn.SiLU(), nn.Linear(6, 4)
+    model, fused, _ = twins(nn.Sequential(*layers).double())
+    with kernel_calls() as calls:
+        assert_close(outcome(fused), outcome(model))
+    assert {call.op.functor for call in calls} == {"gelu", "silu"}
+
+
+def test_a_small_inference_runs_the_models_own_code_unless_it_drops_values():
+    _, fused, _ = twins(with_relu())
+    for rows, training, expected in ((1, False, False), (4096, False, True), (1, True, True)):
+        fused[2].train(training)
+        with torch.no_grad(), mock.patch.object(shapes, "feed_forward") as block:
+            fused(X.new_ones(rows, 4))
+        assert block.called == expected
 
 
 def with_relu():

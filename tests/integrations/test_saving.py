@@ -145,6 +145,27 @@ assert "fourier_act" in open(folder + "/adapter_config.json").read()
     )
 
 
+@pytest.mark.slow
+def test_a_pickled_model_is_saved_with_its_record_by_a_new_process(tmp_path):
+    model, x = patched("llama", "mish")
+    torch.save(model, tmp_path / "model.pt")
+    script = "import torch; torch.load('model.pt', weights_only=False).save_pretrained('.')"
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert_same(type(model).from_pretrained(tmp_path), model, x)
+
+
+def test_a_config_that_the_first_release_marked_in_memory_is_brought_up_to_date(tmp_path):
+    model, x = build("llama")
+    model.model.layers[0].mlp.act_fn = torch.nn.ELU()
+    recipe = {"name": "mish", "arguments": {}, "at": ["model.layers.0.mlp.act_fn"]}
+    record = {"base_model_prefix": "model", "replaced": {"hidden_act": "silu"}}
+    model.config.fourier_act = {**record, "activations": [recipe]}
+    model.config.hidden_act = "fourier_act:mish"
+    fa.register_with_transformers()
+    model.save_pretrained(tmp_path)
+    assert_close(logits(type(model).from_pretrained(tmp_path), x), logits(model, x))
+
+
 SWAPS = {"another curve": fa.RationalActivation, "a fixed one": fa.Mish, "torch's": torch.nn.ELU}
 
 

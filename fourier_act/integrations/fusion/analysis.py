@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
-from fourier_act.contract import private
 from fourier_act.integrations.fusion.matching import Match, mlp_around, path_of_call
 from fourier_act.integrations.fusion.methods import (
     Fusion,
@@ -99,7 +98,8 @@ def fusion_for(asked: Requests, module: nn.Module, method: str, is_split: bool) 
     traces = traces_of(module, method, is_split)
     function = getattr(unfused(type(module)), method)
     # A lone activation needs no trace that reaches it.
-    requests = {(n,): asked[id(module), n] for n in names_in(function) if (id(module), n) in asked}
+    mentioned = [name for name in names_in(function) if (id(module), name) in asked]
+    requests: dict[Path, Request] = {(name,): asked[id(module), name] for name in mentioned}
     requests |= _requests(asked, traces, earlier, method)
     matches = _matches(traces, requests)
 
@@ -130,15 +130,20 @@ def fusion_for(asked: Requests, module: nn.Module, method: str, is_split: bool) 
             Fusion()
         )  # A stand-in can answer isinstance, but type() would tell it from the layer.
     functions = {(): function} | {path: kind.forward for path, kind in entered.items()}
+    # One kernel for several operators is faster at any size, unless it needs stand-ins.
+    has_a_faster_kernel = is_whole and requests[mlps[0].act].traits.composite
+    dropouts = (each for mlp in mlps for each in (mlp.dropout, mlp.output_dropout))
     return Fusion(
-        routes,
-        dict.fromkeys(sorted(layers), False) | dict.fromkeys(entered, True),
-        mlps[0] if is_whole else None,
-        len(private.children(module)) if isinstance(module, nn.Sequential) else None,
-        tuple(each for path, f in functions.items() for each in _settings(module, path, f)),
-        tuple(dict.fromkeys(path for match in matches.values() for path in match.idle)),
-        tuple(entered.items()),
-        not is_whole and not names.isdisjoint(ABOUT_CLASSES),
+        routes=routes,
+        paths=dict.fromkeys(sorted(layers), False) | dict.fromkeys(entered, True),
+        whole=mlps[0] if is_whole else None,
+        length=len(module) if isinstance(module, nn.Sequential) else None,
+        settings=tuple(each for at, f in functions.items() for each in _settings(module, at, f)),
+        idle=tuple(dict.fromkeys(path for match in matches.values() for path in match.idle)),
+        entered=tuple(entered.items()),
+        eager_only=not is_whole and not names.isdisjoint(ABOUT_CLASSES),
+        optional=all(mlp.equivalent for mlp in mlps) and not has_a_faster_kernel,
+        dropouts=tuple(dict.fromkeys(each for each in dropouts if isinstance(each, tuple))),
     )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
 from fourier_act.contract import private
@@ -25,6 +25,8 @@ from fourier_act.integrations.inspection.copies import unfused
 from fourier_act.integrations.inspection.tracing import Path
 from fourier_act.modules.layers import dropout_rate, is_intercepted
 
+FEW_ELEMENTS = 8192
+
 
 @dataclass(frozen=True)
 class Fusion:
@@ -36,12 +38,25 @@ class Fusion:
     length: int | None = None  # of an nn.Sequential
     settings: tuple[tuple[Path, Any], ...] = ()  # the flags and numbers that the code reads
     idle: tuple[Path, ...] = ()  # layers inside an MLP that do nothing, as nn.Identity
-    entered: tuple[tuple[Path, type], ...] = ()  # the submodules that an MLP is split over
+    entered: tuple[
+        tuple[Path, type[nn.Module]], ...
+    ] = ()  # the submodules that an MLP is split over
     eager_only: bool = False  # The code asks for classes, which torch.compile would see through.
+    optional: bool = False  # whether the model's own code is as good for a small inference
+    dropouts: tuple[Path, ...] = ()
 
     @property
     def mlps(self) -> list[Mlp]:
         return [mlp for mlp in self.routes.values() if mlp is not None]
+
+    def gains_nothing(self, module: nn.Module, x: Any) -> bool:
+        """As in generating a token, where nothing is kept and our checks would cost the most."""
+        if not self.optional or module.training or is_grad_enabled() or is_dynamo_compiling():
+            return False
+        if type(x) is not Tensor or x.numel() > FEW_ELEMENTS:
+            return False
+        # A checkpoint may run it again with gradients, and must then draw the same masks.
+        return not self.dropouts or not any(_drops(module, path) for path in self.dropouts)
 
     def suits(self, module: nn.Module) -> bool:
         """Whether the module is still as it was traced."""
@@ -64,12 +79,20 @@ class Fusion:
         return True
 
 
+def _drops(module: nn.Module, path: Path) -> bool:
+    try:
+        return bool(find(module, path).training)
+    except AttributeError:
+        return False
+
+
 def _fused_method(base: type, name: str) -> Callable[..., Any]:
     original = getattr(base, name)
 
     def fused(self: Any, *args: Any, **kwargs: Any) -> Any:
         fusion = self.__dict__.get("_fusions", {}).get(name)
-        if fusion is None or private.transforming() or not fusion.suits(self):
+        is_idle = fusion is None or (args and fusion.gains_nothing(self, args[0]))
+        if is_idle or private.transforming() or not fusion.suits(self):
             if REDIRECTS not in self.__dict__:
                 return getattr(base, name)(self, *args, **kwargs)
             fusion = Fusion()
@@ -121,7 +144,8 @@ def fusions_of(module: nn.Module) -> dict[str, Fusion]:
 
 def set_fusions(module: nn.Module, fusions: dict[str, Fusion]) -> None:
     """By the names of their methods. With none, the module is of its own class again."""
-    kind, base = type(module), unfused(type(module))
+    kind = type(module)
+    base: Any = unfused(kind)
     vars(module)["_fusions"] = fusions
     if not fusions:
         del vars(module)["_fusions"]
@@ -134,6 +158,9 @@ def obstacle_to_fusing(module: nn.Module, method: str) -> str:
     kind = unfused(type(module))
     if method in vars(module):
         return f"another library has replaced the {method} of its module"
+    is_covered = type(module) is not kind and "unfused_class" not in vars(type(module))
+    if is_covered and method not in fusions_of(module):
+        return "another library has changed the class of its module since it was patched"
     own_copies = (
         getattr(kind, n) is not getattr(object, n) for n in ("__reduce__", "__reduce_ex__")
     )

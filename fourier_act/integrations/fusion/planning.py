@@ -65,19 +65,26 @@ class FusionPlan:
         for method in [*helpers, "forward"]:
             if method == "forward" and "forward" not in methods and helpers and site in self.mlps:
                 break  # It gets there through a method that is fused.
-            fusion = self._fusion(module, method, is_split)
-            mlps = [mlp for mlp in fusion.mlps if mlp.act == path]
-            if mlps and (not is_split or mlps[0].last):
+            planned = self.fusions.get((module, method), Fusion())
+            fusion = self._fusion(module, method, is_split or bool(planned.entered))
+            earlier = fusions_of(module).get(method, Fusion()).mlps
+            mlp = next((each for each in fusion.mlps if each.act == path), None)
+            if mlp and (mlp.last or not is_split):
                 self.fusions[module, method] = fusion
-                self.mlps[site] = module, mlps[0]
-                if mlps[0] not in fusions_of(module).get(method, Fusion()).mlps:
+                self.mlps[site] = module, mlp
+                if mlp not in earlier:
                     self.changed.add(site)
+            elif any(each.act == path for each in earlier):  # Fusing it saves nothing any more.
+                self.fusions[module, method] = fusion
 
     def apply(self) -> None:
         for module, names in self.redirects.items():
             vars(module)[REDIRECTS] = names
         for (module, method), fusion in self.fusions.items():
-            set_fusions(module, {**fusions_of(module), method: fusion})
+            fusions = {**fusions_of(module), method: fusion}
+            if not (fusion.routes or REDIRECTS in vars(module)):
+                del fusions[method]
+            set_fusions(module, fusions)
 
 
 def obstacle_to_redirecting(site: Site) -> str:

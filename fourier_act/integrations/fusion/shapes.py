@@ -86,7 +86,7 @@ class Mlp:
     dropout: Dropout = 0.0
     last: Path = ()
     output_dropout: Dropout = 0.0
-    linear_class: type | None = None  # a subclass of nn.Linear that is known to equal it
+    linear_class: Any = None  # a subclass of nn.Linear that is known to equal it
     recompute: bool = False
 
     def forward(self, module: nn.Module, x: Tensor) -> Tensor:
@@ -100,17 +100,18 @@ class Mlp:
             return _told_of_shards(find(module, self.source), layer)
         return layer
 
-    def projection(self, module: nn.Module, path: Path, x: Tensor) -> Layer:
+    def projection(self, module: nn.Module, path: Path, x: Tensor) -> Any:
         if not path:
             return _unchanged
         layer = find(module, path)
         if type(layer) is self.linear_class and is_ordinary(x) and not is_intercepted(layer):
             return Projection(layer.weight, layer.bias)
-        return layer  # type: ignore[no-any-return]
+        return layer
 
     def dropped_and_projected(self, module: nn.Module, x: Tensor) -> Layer:
         """What follows a gate, whose kernel has no dropout."""
-        last, dropout = self.projection(module, self.last, x), _dropout(module, self.dropout)
+        last: Layer = self.projection(module, self.last, x)
+        dropout = _dropout(module, self.dropout)
         if not dropout or dropout_rate(dropout) == 0:
             return last
         return lambda hidden: last(apply_dropout(hidden, dropout))
@@ -196,7 +197,7 @@ class ConvolutionalMlp(Mlp):
         first, last = find(module, self.first), find(module, self.last)
         activation, dropout = self.activation(module, x), _dropout(module, self.dropout)
         if _suit_any_axis(x, first, activation, dropout, last):
-            fc1, fc2 = (Projection(each.weight.flatten(1), each.bias) for each in (first, last))
+            fc1, fc2 = _as_linear(first), _as_linear(last)
             rows = x.movedim(1, -1)
             output = feed_forward(rows, fc1, activation, fc2, dropout, recompute=self.recompute)
             output = output.movedim(-1, 1)
@@ -206,6 +207,10 @@ class ConvolutionalMlp(Mlp):
         else:
             output = last(apply_dropout(activation(first(x)), dropout))
         return apply_dropout(output, _dropout(module, self.output_dropout))
+
+
+def _as_linear(convolution: Any) -> Any:
+    return Projection(convolution.weight.flatten(1), convolution.bias)
 
 
 def _suit_any_axis(x: Tensor, first: Any, activation: Any, dropout: Any, last: Any) -> bool:

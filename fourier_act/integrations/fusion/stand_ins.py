@@ -6,7 +6,7 @@ route is complete, the whole MLP runs at once. Code that goes any other way gets
 """
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -132,7 +132,7 @@ class View:
             return code.step(".".join(path), self.viewed_module, args)
         return code.call(self.viewed_module, args, kwargs)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Any:
         code, path = self.viewed_from
         if not isinstance(self.viewed_module, nn.Sequential | nn.ModuleList):
             return iter(self.viewed_module)

@@ -1,5 +1,6 @@
 """Throwaway copies of modules, for running a model's code without leaving a mark on it."""
 
+import copy
 import logging
 import warnings
 from collections import OrderedDict
@@ -39,7 +40,7 @@ def shallow_copy(module: nn.Module, convert: Callable[[Tensor], object]) -> nn.M
     tensors = [*module.named_parameters("", **options), *module.named_buffers("", **options)]
     for name, value in [*vars(module).items(), *tensors]:
         if type(value) in (list, dict, set, OrderedDict):
-            value = value.copy()
+            value = copy.copy(value)
         elif isinstance(value, MethodType) and value.__self__ is module:
             value = MethodType(value.__func__, twin)
         vars(twin)[name] = convert(value) if isinstance(value, Tensor) else value

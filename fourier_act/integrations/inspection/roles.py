@@ -285,7 +285,7 @@ def _is_a_piece(node: fx.Node) -> bool:
     # The operand, and what it was scaled or shifted from.
     made_of = _along(node, _operands, lambda n: n is node or _is_scaling(n))
     for user in node.users:
-        if _POWERS.match(_operation(user)) or (_is_activation(user) and len(node.users) == 1):
+        if len(node.users) == 1 and (_POWERS.match(_operation(user)) or _is_activation(user)):
             return True
         if _PRODUCTS.match(_operation(user)) and not _is_scaling(user):
             factors = (_along(n, _operands, _is_scaling)[-1] for n in user.all_input_nodes)

@@ -13,7 +13,7 @@ from fourier_act.integrations.patching.report import (
     label,
     nothing_to_patch,
 )
-from fourier_act.integrations.saving.loaders import extend_imported_libraries
+from fourier_act.integrations.saving.wrapping import extend_imported_libraries
 from fourier_act.modules.layers import is_fusable
 
 

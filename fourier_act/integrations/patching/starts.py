@@ -44,7 +44,7 @@ def fresh(
     alike = [site.layer for site in sites if site.traits.formula == formula]
     curve = _mean_curve(alike[:1] if formula else alike)
     if formula and not formula.arguments and (name == "fourier" or formula.name in TARGETS):
-        new = lookup.build(name, **options, **{_START[name]: formula.name})
+        new = lookup.build(name, **{**options, _START[name]: formula.name})
     elif curve is None:
         return lookup.build(name, **options), ", starting as GELU, as the old one is no fixed curve"
     else:

@@ -5,23 +5,21 @@ that it is in. So a few of their public methods are wrapped. For a model or a fo
 activations, a wrapper calls the method as it is.
 """
 
-import functools
 import importlib
 import os
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
 from torch import nn
-from torch.compiler import is_compiling
 
 from fourier_act.integrations.saving import adapters
 from fourier_act.integrations.saving.places import new_activations
 from fourier_act.integrations.saving.pretrained import load_recorded
 from fourier_act.integrations.saving.recipes import given_activation
 from fourier_act.integrations.saving.record import has_record, model_of, recorded_config
+from fourier_act.integrations.saving.wrapping import Wrappers, extend_libraries, wrap_when_imported
 from fourier_act.integrations.versions import require
 
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -204,8 +202,7 @@ def _refuse_diffusers(save: Any, model: Any, *args: Any, **options: Any) -> Any:
     return save(model, *args, **options)
 
 
-# By module, class and method.
-_WRAPPERS: dict[tuple[str, str, str], Callable[..., Any]] = {
+_WRAPPERS: Wrappers = {
     ("transformers.modeling_utils", "PreTrainedModel", "from_pretrained"): _load_model,
     ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained"): _save_model,
     ("transformers.modeling_utils", "PreTrainedModel", "load_adapter"): _load_own_adapter,
@@ -216,38 +213,4 @@ _WRAPPERS: dict[tuple[str, str, str], Callable[..., Any]] = {
     ("peft.tuners.tuners_utils", "BaseTuner", "unload"): _unload,
     ("diffusers.models.modeling_utils", "ModelMixin", "save_pretrained"): _refuse_diffusers,
 }
-_waiting = dict(_WRAPPERS)
-
-
-def extend_imported_libraries() -> None:
-    for key in list(_waiting):
-        module, class_name, name = key
-        owner = getattr(sys.modules.get(module), class_name, None)
-        if owner is not None and (wrapper := _waiting.pop(key, None)):
-            _wrap(owner, name, wrapper)
-
-
-def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
-    found = getattr(owner, name)
-    function = getattr(found, "__func__", found)
-
-    @functools.wraps(function)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(function, *args, **kwargs)
-
-    setattr(owner, name, method if function is found else classmethod(method))
-
-
-def extend_libraries() -> None:
-    """Also those that are imported later, which shows as soon as they build a module."""
-    _watch_new_modules()
-    extend_imported_libraries()
-
-
-@functools.cache
-def _watch_new_modules() -> None:
-    def on_new_submodule(owner: nn.Module, name: str, submodule: Any) -> None:
-        if not is_compiling():
-            extend_imported_libraries()
-
-    nn.modules.module.register_module_module_registration_hook(on_new_submodule)
+wrap_when_imported(_WRAPPERS)

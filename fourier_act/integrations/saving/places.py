@@ -9,6 +9,7 @@ from fourier_act.integrations.fusion.planning import FusionPlan
 from fourier_act.integrations.inspection.sites import Site, install, leave_fast_paths
 from fourier_act.integrations.inspection.tracing import attributes
 from fourier_act.integrations.inspection.traits import Traits, traits_of
+from fourier_act.integrations.saving.wrapping import extend_libraries
 from fourier_act.modules.parameters import is_adapted, is_ours
 
 # The attribute in which a module notes, by name, the activations that it had before any patch.
@@ -31,14 +32,28 @@ class Replacement:
 
     def apply(self) -> None:
         for site, module in self.modules.items():
+            note_replaced(site.owner, site.name, None if module is site.layer else site.layer)
             if module is not site.layer:
-                built = {site.name: _description(site.layer), **vars(site.owner).get(BUILT, {})}
-                vars(site.owner)[BUILT] = built
                 install(site.owner, site.name, module)
-            elif not is_adapted(getattr(site.owner, site.name)):  # It was put there by hand.
-                vars(site.owner)[BUILT] = {site.name: "", **vars(site.owner).get(BUILT, {})}
         leave_fast_paths(self.model, {site.owner for site in self.modules})
         self.plan.apply()
+
+
+class _Built(dict[str, str]):
+    """Any process that has one, if only from a pickle, must record activations when it saves."""
+
+    def __init__(self, descriptions: dict[str, str]) -> None:
+        super().__init__(descriptions)
+        extend_libraries()
+
+    def __reduce__(self) -> Any:
+        return _Built, (dict(self),)
+
+
+def note_replaced(owner: nn.Module, name: str, old: Any = None) -> None:
+    """`old` is None where it is no longer known."""
+    description = "" if old is None else _description(old)
+    vars(owner)[BUILT] = _Built({name: description, **vars(owner).get(BUILT, {})})
 
 
 def _description(layer: Any) -> str:

@@ -13,7 +13,8 @@ from weakref import WeakSet
 
 from torch import nn
 
-from fourier_act.integrations.saving.places import new_activations
+from fourier_act.integrations.inspection.sites import site_at
+from fourier_act.integrations.saving.places import new_activations, note_replaced
 from fourier_act.integrations.saving.recipes import recipe_of
 from fourier_act.integrations.versions import require
 
@@ -49,7 +50,12 @@ def recorded_config(model: Any) -> Any:
     """Its config, or a copy with a record. A tower can be loaded alone, so it gets one too."""
     copies: dict[int, Any] = {}
     config = copy.deepcopy(model.config, copies)
-    take_records(config)  # of a model that release 0.1 pickled
+    originals = {id(copies[id(each)]): each for _, each in _configs(model.config)}
+    for inner, record in take_records(config):  # of a model that release 0.1 pickled
+        root = root_of(model, originals[id(inner)])
+        for path in (path for recipe in record["activations"] for path in recipe["at"]):
+            if site := site_at(model, root + path):
+                note_replaced(site.owner, site.name)
     towers: dict[int, Any] = {}
     for _, tower in _towers(model):
         if id(tower.config) in copies:
