@@ -20,4 +20,4 @@ from fourier_act.modules.maxout import *
 from fourier_act.modules.parameters import activation_parameters as activation_parameters
 from fourier_act.modules.rational import *
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -11,7 +11,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_the_example_patches_every_block_with_one_curve():
     (example,) = re.findall(r"```python\n(.*?)```", PAGES[0].read_text("utf-8"), re.DOTALL)
     exec(example, names := {})
-    (curve,) = {block.mlp.act for block in names["model"].blocks}
+    (curve,) = {layer.activation for layer in names["model"].layers}
     assert isinstance(curve, names["fa"].FourierActivation)
 
 
