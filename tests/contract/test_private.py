@@ -99,7 +99,9 @@ def test_who_is_watching(private):
 
     probe, x = Probe(), torch.zeros(1)
     assert probe(x) == torch.compile(probe, backend="eager", fullgraph=True)(x) == 0
-    assert torch.vmap(probe)(x) == torch.jit.trace(probe, x, check_trace=False)(x) == 1
+    assert torch.vmap(probe)(x) == 1
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+        assert torch.jit.trace(probe, x, check_trace=False)(x) == 1
     with forward_ad.dual_level():
         assert probe(x) == 1
     for strict in (False, True):

@@ -117,3 +117,7 @@ def test_diffusers_does_not_save_what_it_would_load_wrongly(tmp_path):
         model.save_pretrained(tmp_path)
     loaded.load_state_dict(zoo.as_if_trained(model).state_dict())
     assert_close(run(loaded), run(model))
+
+    fa.patch(unet := census.build("diffusers", "UNet")[0], "mish")
+    with pytest.raises(RuntimeError, match="state_dict"):
+        unet.save_lora_adapter(tmp_path)

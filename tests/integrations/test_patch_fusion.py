@@ -21,6 +21,8 @@ import fourier_act as fa
 from fourier_act.integrations.fusion import shapes
 
 X = torch.linspace(-9, 9, 24, dtype=torch.float64).view(2, 3, 4).flip(1)
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this PyTorch has none")
 
 
 class Mlp(nn.Module):
@@ -337,13 +339,15 @@ def test_captum_gives_the_same_attributions(method):
 @pytest.mark.parametrize("build", [with_relu, Gated, AmongOtherCode])
 def test_tracers_see_the_models_own_operators(build):
     model, fused, _ = twins(build())
-    traced = [torch.jit.trace(each, X).inlined_graph.nodes() for each in (fused, model)]
-    assert [node.kind() for node in traced[0]] == [node.kind() for node in traced[1]]
+    if HAS_TORCHSCRIPT:
+        traced = [torch.jit.trace(each, X).inlined_graph.nodes() for each in (fused, model)]
+        assert [node.kind() for node in traced[0]] == [node.kind() for node in traced[1]]
     assert_close(torch.fx.symbolic_trace(fused)(X), model(X))
     assert_close(torch.vmap(fused)(X[None])[0], model(X))
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_torchscript
 def test_the_old_onnx_exporter_writes_the_same_file():
     pytest.importorskip("onnx")
     files = io.BytesIO(), io.BytesIO()
@@ -353,6 +357,7 @@ def test_the_old_onnx_exporter_writes_the_same_file():
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_torchscript
 def test_torchscript_says_what_to_do():
     model, fused, _ = twins(with_relu())
     with pytest.raises(RuntimeError, match=r"torch\.export.*unpatch"):
@@ -435,6 +440,27 @@ def test_a_modules_own_code_compiles_as_one_graph(build, activation):
     fa.patch(model := build(), activation)
     torch.compiler.reset()
     assert_close(torch.compile(model, fullgraph=True, backend="eager")(X), model(X))
+
+
+@pytest.mark.slow
+def test_blocks_on_stand_ins_share_one_compiled_graph_that_is_fused():
+    class Block(Functional):
+        def forward(self, x):
+            return x + self.fc2(F.gelu(self.fc1(x), approximate="tanh"))
+
+    model, fused, _ = twins(nn.Sequential(Block(), Block()))
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    for block in fused:
+        block.compile(fullgraph=True, backend=backend)
+    assert_close(outcome(fused), outcome(model))
+    (graph,) = graphs
+    assert "fourier_act.block" in graph.code
 
 
 def test_a_function_call_behind_a_branch_is_reported():

@@ -94,7 +94,9 @@ class Mlp:
 
     def activation(self, module: nn.Module, x: Tensor) -> Layer:
         layer: Layer = find(module, self.act) if self.function is None else self.function
-        if self.equivalent is not None and self.equivalent.equals(layer):
+        if self.equivalent is not None and (
+            self.function is not None or self.equivalent.equals(layer)
+        ):
             return self.equivalent.ours if is_ordinary(x) else layer
         if self.source and is_ours(layer):
             return _told_of_shards(find(module, self.source), layer)

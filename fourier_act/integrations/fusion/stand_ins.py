@@ -38,7 +38,7 @@ def function_step(function: Any, arguments: tuple[Any, ...], keywords: dict[str,
     if function is F.dropout:
         return f"dropout[{rate_of(*arguments, **keywords)}]"
     settings = [*arguments, *[keywords[name] for name in keywords if name != "inplace"]]
-    return f"{function.__name__}{settings}"
+    return f"{function.__name__}[{' '.join([str(each) for each in settings])}]"
 
 
 def rate_of(p: Any = 0.5, training: Any = True, inplace: bool = False) -> Any:

@@ -4,6 +4,7 @@ from fourier_act.integrations.fusion.analysis import KEEP_THEIR_OUTPUT, Request,
 from fourier_act.integrations.fusion.methods import obstacle_to_fusing
 from fourier_act.integrations.fusion.planning import FusionPlan
 from fourier_act.integrations.inspection.sites import Site
+from fourier_act.integrations.inspection.tracing import names_reached
 from fourier_act.integrations.patching.choice import Choice
 from fourier_act.integrations.patching.report import (
     HOOKED,
@@ -52,6 +53,8 @@ def _reason_to_leave(site: Site, is_fused: bool) -> str:
         return "no fused activation is known to equal it"
     if obstacle := obstacle_to_fusing(site.owner, "forward"):
         return obstacle
+    if "type" in names_reached(site.owner, "forward"):
+        return "its module's code asks for types, which fusing could change"
     if site.traits.formula and site.traits.formula.name in KEEP_THEIR_OUTPUT:
         return "it keeps only its output, so fusing would save nothing here"
     return "no projection was seen to be the only reader of its result"

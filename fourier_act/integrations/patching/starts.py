@@ -24,6 +24,8 @@ from fourier_act.ops.distributed import assign, full_value, ordinary_copy
 Function = Callable[[Tensor], Tensor]
 # The argument that says how each kind of curve starts.
 _START = {"fourier": "init", "raf": "approx_func"}
+# What reset_parameters returns to, for a rational that was fitted to a curve that it cannot name.
+_NEAREST_TARGET = {"mish": "silu", "hardswish": "silu", "relu6": "relu"}
 # For a new power in a rational's denominator. At 0, the kink of abs, it would get no gradient.
 _NEARLY_ZERO = 1e-20
 
@@ -48,6 +50,8 @@ def fresh(
     elif curve is None:
         return lookup.build(name, **options), ", starting as GELU, as the old one is no fixed curve"
     else:
+        if name == "raf" and formula and formula.name in _NEAREST_TARGET:
+            options["approx_func"] = _NEAREST_TARGET[formula.name]
         new = _fitted(name, options, curve)
     return new, _error_note(new, curve)
 

@@ -212,5 +212,6 @@ _WRAPPERS: Wrappers = {
     ("peft.tuners.tuners_utils", "BaseTuner", "merge_and_unload"): _merge,
     ("peft.tuners.tuners_utils", "BaseTuner", "unload"): _unload,
     ("diffusers.models.modeling_utils", "ModelMixin", "save_pretrained"): _refuse_diffusers,
+    ("diffusers.loaders.peft", "PeftAdapterMixin", "save_lora_adapter"): _refuse_diffusers,
 }
 wrap_when_imported(_WRAPPERS)
