@@ -3,12 +3,15 @@
 import torch
 from torch import Tensor
 
+from fourier_act.ops.distributed import unsharded
+
 # PyTorch sums fewer than 32,768 elements on one thread, and so always in one order.
 _SERIAL_SUM = 16384
 
 
 def spread(value: Tensor, channels: int) -> Tensor:
     """One value for each channel. Its gradient is the same at any number of threads."""
+    value = unsharded(value)  # DTensor cannot expand an axis that is split
     if channels <= _SERIAL_SUM:
         return value.expand(channels)
     starts = range(0, channels, _SERIAL_SUM)

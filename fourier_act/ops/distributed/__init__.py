@@ -1,4 +1,4 @@
-"""What modules need to know of DTensor. Only `sharded` imports it, once one has turned up."""
+"""What modules need to know of DTensor. It is imported only once one has turned up."""
 
 import copy
 from typing import Any, TypeVar
@@ -20,6 +20,15 @@ def is_distributed(value: object) -> bool:
 def full_value(value: Value) -> Value:
     """A DTensor's full value, for which every rank has to ask. Anything else is left as it is."""
     return value.full_tensor() if is_distributed(value) else value  # type: ignore[attr-defined]
+
+
+def unsharded(tensor: Any) -> Any:
+    """A DTensor as one that every rank has whole. Anything else is left as it is."""
+    if not is_distributed(tensor):
+        return tensor
+    from torch.distributed.tensor import Replicate
+
+    return tensor.redistribute(placements=[Replicate()] * tensor.device_mesh.ndim)
 
 
 def local_part(tensor: Tensor) -> Tensor:
