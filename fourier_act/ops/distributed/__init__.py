@@ -22,13 +22,15 @@ def full_value(value: Value) -> Value:
     return value.full_tensor() if is_distributed(value) else value  # type: ignore[attr-defined]
 
 
-def unsharded(tensor: Any) -> Any:
+def unsharded(tensor: Tensor) -> Tensor:
     """A DTensor as one that every rank has whole. Anything else is left as it is."""
     if not is_distributed(tensor):
         return tensor
     from torch.distributed.tensor import Replicate
 
-    return tensor.redistribute(placements=[Replicate()] * tensor.device_mesh.ndim)
+    sharded: Any = tensor
+    whole: Tensor = sharded.redistribute(placements=[Replicate()] * sharded.device_mesh.ndim)
+    return whole
 
 
 def local_part(tensor: Tensor) -> Tensor:
