@@ -56,7 +56,7 @@ class _Replay(nn.Module):
         self.modes = self._modes()
         # Autograd adds up a parameter's gradients in its dtype, so 16-bit ones go through float32.
         self.totals = {
-            name: _Reroute.apply(_zeros_like(parameter), parameter)
+            name: _reroute(_zeros_like(parameter), parameter)
             for name, parameter in self.given.items()
             if adds_up and parameter.requires_grad and parameter.element_size() < 4
         }
@@ -75,7 +75,7 @@ class _Replay(nn.Module):
         now = dict(self.named_parameters())
         swapped = {name: p for name, p in self.given.items() if now.get(name) is not p}
         for name, total in self.totals.items():
-            swapped[name] = _Reroute.apply(self.given[name].detach(), total)
+            swapped[name] = _reroute(self.given[name].detach(), total)
         with _uncached_autocast(tile):
             output: Tensor = torch.func.functional_call(self, swapped, (tile, before))
         return output
@@ -94,6 +94,9 @@ class _Reroute(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
         return None, grad
+
+
+_reroute: Callable[[Tensor, Tensor], Tensor] = _Reroute.apply
 
 
 def _zeros_like(parameter: Tensor) -> Tensor:

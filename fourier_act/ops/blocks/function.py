@@ -15,7 +15,7 @@ from fourier_act.ops.blocks.passes import Kept, Operands
 from fourier_act.ops.blocks.products import without_autocast
 
 
-class Settings(NamedTuple):
+class BlockSettings(NamedTuple):
     backend: Backend
     op: Op
     rows: int  # of a tile, or 0 for one tile
@@ -27,7 +27,7 @@ class Block(torch.autograd.Function):
     """The hidden tensors that it keeps are outputs too, which gives higher derivatives a way in."""
 
     @staticmethod
-    def forward(ctx: Any, settings: Settings, *tensors: Tensor | None) -> tuple[Any, ...]:
+    def forward(ctx: Any, settings: BlockSettings, *tensors: Tensor | None) -> tuple[Any, ...]:
         backend, op, rows, recompute, is_sealed = settings
         operands, needs = Operands(*tensors), Operands(*ctx.needs_input_grad[1:])
         keep = operands.first_weight is not None and not recompute

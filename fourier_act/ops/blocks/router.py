@@ -34,7 +34,7 @@ def block(op: Op, operands: Operands, recompute: bool = False) -> Tensor:
     if not (rows or torch.is_grad_enabled()):
         return passes.forward(activate, op, operands, 0)[0]
     backend = dispatch.for_forward(requested.name, op, *operands[:3])
-    return _run(function.Settings(backend, op, rows, recompute, False), operands)
+    return _run(function.BlockSettings(backend, op, rows, recompute, False), operands)
 
 
 def _when_compiled(recompute: bool, name: str, op: Op, *tensors: Tensor | None) -> Tensor:
@@ -43,14 +43,14 @@ def _when_compiled(recompute: bool, name: str, op: Op, *tensors: Tensor | None) 
     hidden = x.numel() if weight is None else x.numel() // x.shape[-1] * weight.shape[0]
     backend = compiled.backend_for(name, op, hidden, *operands[:3], in_block=True)
     is_sealed = recompute and isinstance(backend, Registered)
-    return _run(function.Settings(backend, op, 0, recompute, is_sealed), operands)
+    return _run(function.BlockSettings(backend, op, 0, recompute, is_sealed), operands)
 
 
 _recorded = compiled.operator("block", OPERANDS, partial(_when_compiled, False))
 _recorded_recomputing = compiled.operator("recomputing", OPERANDS, partial(_when_compiled, True))
 
 
-def _run(settings: function.Settings, operands: Operands) -> Tensor:
+def _run(settings: function.BlockSettings, operands: Operands) -> Tensor:
     backend = settings.backend
     table, seed = prepare(settings.op, operands.x, operands.table, operands.seed)
     operands = _autocast(operands._replace(table=table, seed=seed))
