@@ -269,12 +269,13 @@ def _lone_activations(traces: list[Trace], requests: dict[Path, Request]) -> dic
 
 
 def _settings(module: nn.Module, path: Path, function: Any) -> list[tuple[Path, Any]]:
-    """The flags and numbers that a method of the module at `path` mentions, also in its config."""
+    """The flags and numbers that a method of the module at `path` mentions, also in its configs."""
     names, owner = sorted(names_in(function) - {"training"}), find(module, path)
     values = {(*path, name): inspect.getattr_static(owner, name, ...) for name in names}
-    if "config" in names:
-        config = getattr(vars(owner).get("config"), "__dict__", {})
-        values |= {(*path, "config", name): config.get(name, ...) for name in names}
+    for holder in names:
+        if not callable(config := vars(owner).get(holder)):
+            fields = getattr(config, "__dict__", {})
+            values |= {(*path, holder, name): fields.get(name, ...) for name in names}
     return [(at, value) for at, value in values.items() if type(value) in _SCALARS]
 
 

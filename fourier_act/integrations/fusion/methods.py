@@ -18,7 +18,6 @@ from fourier_act.integrations.fusion.stand_ins import (
     REDIRECTS,
     OwnCode,
     Routes,
-    value_of,
     view_class,
 )
 from fourier_act.integrations.inspection.copies import unfused
@@ -68,7 +67,8 @@ class Fusion:
                 if not isinstance(child, kind) or is_intercepted(child):
                     return False
             for path, value in self.settings:
-                if find(module, path) != value:
+                now = find(module, path)
+                if type(now) is not type(value) or now != value:
                     return False
             for path in self.idle:
                 layer = find(module, path)
@@ -101,7 +101,7 @@ def _fused_method(base: type, name: str) -> Callable[..., Any]:
             if fusion.length in (None, len(layers)) and None not in layers.values():
                 return fusion.whole.forward(self, args[0])
         code = OwnCode(self, fusion.routes, fusion.paths)
-        return value_of(code.run(self.view_class(code, self), name, args, kwargs))
+        return code.finish(code.run(self.view_class(code, self), name, args, kwargs))
 
     # torch.compile limits the variants of each code object, so each class gets its own.
     fused.__code__ = fused.__code__.replace(co_name=f"fused_{name}")

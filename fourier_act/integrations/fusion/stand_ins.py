@@ -6,7 +6,9 @@ route is complete, the whole MLP runs at once. Code that goes any other way gets
 """
 
 import operator
+import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -14,13 +16,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from fourier_act.contract import private
 from fourier_act.integrations.fusion.shapes import Mlp
 from fourier_act.integrations.inspection.copies import unfused
-from fourier_act.integrations.inspection.tracing import Path
+from fourier_act.integrations.inspection.tracing import DEVICES, Path
 from fourier_act.integrations.inspection.traits import is_function
+from fourier_act.modules.layers import dropout_rate
 
 # Each route that ends an MLP has that MLP, and each route on the way to one has None.
 Routes = dict[str, Mlp | None]
@@ -46,6 +50,12 @@ def rate_of(p: Any = 0.5, training: Any = True, inplace: bool = False) -> Any:
     return p if training and p else 0.0
 
 
+def _context() -> tuple[Any, ...]:
+    """Whether gradients are recorded, and each device's autocast dtype or None."""
+    casts = [torch.get_autocast_dtype(d) if torch.is_autocast_enabled(d) else None for d in DEVICES]
+    return (torch.is_grad_enabled(), *casts)
+
+
 class OwnCode:
     """One call of a method. `paths` are those of the stand-ins, and of the modules above them."""
 
@@ -53,6 +63,22 @@ class OwnCode:
         self.module, self.routes, self.paths = module, routes, paths
         self.depth = 0  # how many calls of layers are under way
         self.redirecting = False
+        self.pending: list[Deferred] = []  # in the order of their calls
+        self.passed: list[weakref.ref[Deferred]] = []  # those that a fused MLP has run without
+
+    def catch_up(self) -> None:
+        """Make the calls that were put off, before the code does something that they could see."""
+        pending, self.pending = self.pending, []
+        for each in pending:
+            each.compute()
+
+    def finish(self, output: Any) -> Any:
+        """A value that outlives the method is computed now, while the weights are the same."""
+        self.catch_up()
+        for reference in self.passed:
+            if (each := reference()) is not None:
+                each.compute()
+        return values_in(output)
 
     def run(self, view: "View", method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = view.viewed_module
@@ -74,15 +100,23 @@ class OwnCode:
 
     def step(self, name: str, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
         """function(*operands), now or when its value is needed."""
-        waiting = [each for each in operands if type(each) is Deferred and each.result is None]
+        context = _context()
+        if self.pending and self.pending[-1].context != context:
+            self.catch_up()
+        waiting = [each for each in operands if type(each) is Deferred and each.is_pending]
         x = waiting[0].x if waiting else value_of(operands[0])
         here = route(name, *[each.route for each in waiting])
         is_known = here in self.routes and (not waiting or waiting[-1].x is x)
-        mlp = self.routes[here] if is_known else None
-        if is_known and mlp is None:
-            return Deferred(self, here, x, function, operands)
-        if mlp is None:
+        if not is_known:
+            self.catch_up()
             return self.call(function, operands, {})
+        mlp = self.routes[here]
+        if mlp is None:
+            self.pending.append(Deferred(self, here, x, function, operands, context))
+            return self.pending[-1]
+        for each in waiting:
+            each.pass_over()
+        self.pending = [each for each in self.pending if each.is_pending]
         return self.call(mlp.forward, (self.module, x), {})
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -109,6 +143,9 @@ class View:
 
     def __getattr__(self, name: str) -> Any:
         module, (code, path) = self.viewed_module, self.viewed_from
+        # A layer may store something as it runs, or be about to change.
+        if path in code.paths and any(each.function is module for each in code.pending):
+            code.catch_up()
         value, path = getattr(module, name), (*path, name)
         if path in code.paths or (code.redirecting and isinstance(value, nn.Module)):
             return View(code, value, path) if callable(value) else value
@@ -119,7 +156,14 @@ class View:
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
+        self.viewed_from[0].catch_up()
         setattr(self.viewed_module, name, value_of(value))
+
+    def __eq__(self, other: object) -> bool:
+        return self.viewed_module is getattr(other, "viewed_module", other)
+
+    def __hash__(self) -> int:
+        return hash(self.viewed_module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         code, path = self.viewed_from
@@ -140,6 +184,8 @@ class View:
         return iter([View(code, child, (*path, name)) for name, child in children])
 
     def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice) and isinstance(self.viewed_module, nn.Sequential):
+            return View(self.viewed_from[0], self.viewed_module[index], ("[:]",))  # on no route
         return self.__getattr__(index) if isinstance(index, str) else list(self)[index]
 
     def __len__(self) -> int:
@@ -157,14 +203,57 @@ def view_class(kind: Any) -> type[View]:
 class Deferred:
     """A value inside an MLP, which is computed only if something other than the MLP needs it."""
 
-    def __init__(self, code: OwnCode, route: str, x: Tensor, function: Any, operands: Any) -> None:
-        self.code, self.route, self.x = code, route, x
+    def __init__(
+        self, code: OwnCode, route: str, x: Tensor, function: Any, operands: Any, context: Any
+    ) -> None:
+        self.code, self.route, self.x, self.context = code, route, x, context
         self.function, self.operands, self.result = function, operands, None
+        self.is_pending, self.is_passed = True, False
 
     def value(self) -> Any:
-        if self.result is None:
-            self.result = self.code.call(self.function, self.operands, {})
+        self.code.catch_up()  # The reader may change it in place.
+        self.compute()
         return self.result
+
+    def compute(self) -> None:
+        """As the call would have been made at the time."""
+        if self.result is not None:
+            return
+        if self.is_passed and self._drops():
+            raise self._too_late("read the values that dropout left")
+        self.is_pending = False
+        if (now := _context()) == self.context:
+            self.result = self.code.call(self.function, self.operands, {})
+            return
+        with ExitStack() as stack:
+            if self.context[0]:
+                stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.set_grad_enabled(self.context[0]))
+            for device, dtype, other in zip(DEVICES, self.context[1:], now[1:], strict=True):
+                if dtype != other:
+                    stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
+            self.result = self.code.call(self.function, self.operands, {})
+
+    def pass_over(self) -> None:
+        """The fused MLP runs without this value, and those that lead to it."""
+        self.is_pending, self.is_passed = False, True
+        for each in self.operands:
+            if type(each) is Deferred and each.is_pending:
+                each.pass_over()
+        if not is_dynamo_compiling():
+            self.code.passed.append(weakref.ref(self))
+
+    def _drops(self) -> bool:
+        if isinstance(self.function, nn.Dropout):
+            return self.function.training and dropout_rate(self.function) != 0
+        return self.route.startswith("dropout[") and not self.route.startswith("dropout[0.0]")
+
+    def _too_late(self, what: str) -> RuntimeError:
+        name = type(self.code.module).__name__
+        return RuntimeError(
+            f"{name} {what} inside its fused MLP, which it did not do when it was patched: call "
+            f"fourier_act.unpatch(model), and patch with exclude={name}"
+        )
 
     @property
     def device(self) -> torch.device:
@@ -172,6 +261,10 @@ class Deferred:
 
     def __mul__(self, other: Any) -> Any:
         return self.code.step("mul", operator.mul, (self, other))
+
+    def __imul__(self, other: Any) -> Any:
+        is_gate = type(other) is Deferred and other.is_pending and self.is_pending
+        return self * other if is_gate else self.value().mul_(value_of(other))
 
     def chunk(self, chunks: int, dim: int = 0) -> Any:
         if (chunks, dim) != (2, -1):
@@ -196,6 +289,8 @@ class Deferred:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
+        if self.is_passed and name in ("register_hook", "retain_grad"):
+            raise self._too_late("asked for the gradient of a value")
         return getattr(self.value(), name)
 
 
@@ -207,13 +302,28 @@ def value_of(value: Any) -> Any:
     return value.value() if type(value) is Deferred else value
 
 
+def values_in(value: Any) -> Any:
+    """Also in tuples, lists and dicts. The last two stay the same objects."""
+    if type(value) is tuple:
+        return tuple([values_in(each) for each in value])
+    if type(value) in (list, dict):
+        for key, each in list(value.items() if type(value) is dict else enumerate(value)):
+            if type(each) is Deferred:
+                value[key] = each.value()
+            elif type(each) is list:
+                values_in(each)
+    return value_of(value)
+
+
 def _on_the_value(name: str) -> Callable[..., Any]:
     return lambda self, *others: getattr(self.value(), name)(*map(value_of, others))
 
 
 # Python looks for operators on the class, where __getattr__ does not reach.
 _ARITHMETIC = ("add", "radd", "sub", "rsub", "rmul", "truediv", "rtruediv", "pow", "matmul", "neg")
-for _name in (*_ARITHMETIC, "abs", "eq", "ne", "lt", "le", "gt", "ge", "getitem", "setitem", "len"):
+_IN_PLACE = ("iadd", "isub", "itruediv", "ipow", "setitem")
+_OTHERS = ("abs", "eq", "ne", "lt", "le", "gt", "ge", "getitem", "len", "bool")
+for _name in (*_ARITHMETIC, *_IN_PLACE, *_OTHERS):
     setattr(Deferred, f"__{_name}__", _on_the_value(f"__{_name}__"))
 
 

@@ -10,7 +10,7 @@ import operator
 import re
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -27,7 +27,8 @@ Path = tuple[str, ...]
 # The name of the submodule that takes the place of a function call in a forward.
 INLINE = "fused_activation"
 MOST_GUESSES = 10_000
-_DEVICES = ("cpu", "cuda")
+_UNUSUAL_SEED = 0x5EED_F0A1
+DEVICES = ("cpu", "cuda")
 
 
 class LayerCall(NamedTuple):
@@ -150,21 +151,26 @@ def trace(
     """`enters` picks the submodules whose forward to follow.
 
     `contrary` reverses the guesses, and `optional` gives the optional arguments too. Each node's
-    `meta` has its `context`, and `stored` if something still held its value when the method ended.
+    `meta` has its `context`, and `stored` if something still held its value when the method ended,
+    or asked for its class.
     """
     tracer = _Tracer(enters, training, contrary)
     # With autocast on, a block of code that turns it off shows.
     with quietly(), torch.enable_grad(), _autocast(training), _leaving_no_garbage():
+        torch.default_generator.manual_seed(_UNUSUAL_SEED)  # so that code which sets one shows
         twin = tracer.twin(module, ())
         before = dict(vars(twin))
         try:
             function = getattr(type(twin), method)
             inputs = (tracer.make("placeholder", name) for name in _inputs(function, optional))
-            tracer.make("output", "output", tracer.run(module, (), function, twin, *inputs))
+            flags = _keyword_only(function) if optional else []
+            named = {name: tracer.make("placeholder", name) for name in flags}
+            run = partial(tracer.run, module, (), function, twin)
+            tracer.make("output", "output", run(*inputs, **named))
         except Exception:  # Placeholders are not tensors. What was seen until then still holds.
             tracer.exact = tracer.complete = False
     for node, proxy in tracer.proxies:
-        node.meta["stored"] = proxy() is not None
+        node.meta["stored"] = proxy() is not None or node in tracer.asked
     stores = any(value is not before.get(name) for name, value in vars(twin).items())
     return Trace(list(tracer.graph.nodes), tracer.exact, tracer.complete, stores)
 
@@ -185,13 +191,13 @@ def _leaving_no_garbage() -> Iterator[None]:
 @contextmanager
 def _autocast(enabled: bool) -> Iterator[None]:
     """The flags alone, as torch.autocast refuses a device that the machine lacks."""
-    before = [torch.is_autocast_enabled(device) for device in _DEVICES]
-    for device in _DEVICES:
+    before = [torch.is_autocast_enabled(device) for device in DEVICES]
+    for device in DEVICES:
         torch.set_autocast_enabled(device, enabled)
     try:
         yield
     finally:
-        for device, was in zip(_DEVICES, before, strict=True):
+        for device, was in zip(DEVICES, before, strict=True):
             torch.set_autocast_enabled(device, was)
 
 
@@ -201,7 +207,26 @@ def _inputs(function: Callable[..., Any], optional: bool) -> list[str]:
     return [each.name for each in positional if optional or each.default is each.empty] or ["x"]
 
 
+def _keyword_only(function: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
+
+
 class _Placeholder(fx.Proxy):
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """isinstance and autograd Functions ask, and would not take a stand-in for a tensor."""
+        self.tracer.asked.append(self.node)  # type: ignore[attr-defined]
+        return type(self)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = None, kwargs: Any = None
+    ) -> Any:
+        is_first = args and type(args[0]) is cls
+        with args[0].tracer.unnoticed() if is_first else nullcontext():
+            return super().__torch_function__(function, types, args, kwargs)
+
     @property
     def device(self) -> torch.device:
         """A guess, so that asking for it does not count as reading the value."""
@@ -216,6 +241,18 @@ class _Tracer(GraphAppendingTracer):
         self.exact, self.complete, self.guesses = True, True, 0
         self.running: list[tuple[nn.Module, Path, list[fx.Node]]] = []
         self.proxies: list[tuple[fx.Node, weakref.ref[fx.Proxy]]] = []
+        self.asked: list[fx.Node] = []  # for their class
+
+    @contextmanager
+    def unnoticed(self) -> Iterator[None]:
+        """torch.fx asks for classes too."""
+        count = len(self.asked)
+        yield
+        del self.asked[count:]
+
+    def create_proxy(self, *args: Any, **kwargs: Any) -> Any:
+        with self.unnoticed():
+            return super().create_proxy(*args, **kwargs)
 
     def make(self, kind: str, target: str, *arguments: Any) -> fx.Proxy:
         return self.create_proxy(kind, target, arguments, {}, name="node")
@@ -259,7 +296,8 @@ class _Tracer(GraphAppendingTracer):
             earlier.append(node)
         else:
             node = self.graph.create_node(kind, target, args, kwargs, "node")
-        node.meta["context"] = torch.is_grad_enabled(), *map(torch.is_autocast_enabled, _DEVICES)
+        casts = map(torch.is_autocast_enabled, DEVICES)
+        node.meta["context"] = torch.is_grad_enabled(), torch.initial_seed(), *casts
         return node
 
     def proxy(self, node: fx.Node) -> Any:

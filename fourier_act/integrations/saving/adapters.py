@@ -83,12 +83,17 @@ def has_curves(config: Any, recipes: list[dict[str, Any]]) -> bool:
 
 def has_adapters(model: Any) -> bool:
     """Whether it is a PEFT model, or a transformers model with adapters of its own."""
-    is_peft_model = hasattr(type(model), "get_base_model")
-    return is_peft_model or bool(vars(model).get("_hf_peft_config_loaded"))
+    return _is_peft_model(model) or bool(vars(model).get("_hf_peft_config_loaded"))
+
+
+def _is_peft_model(model: Any) -> bool:
+    """A user's own class may have a `get_base_model` too."""
+    kinds = (kind for kind in type(model).__mro__ if kind.__module__.startswith("peft."))
+    return any("get_base_model" in vars(kind) for kind in kinds)
 
 
 def _base(model: Any) -> Any:
-    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+    return model.get_base_model() if _is_peft_model(model) else model
 
 
 def _active(model: Any) -> list[str]:

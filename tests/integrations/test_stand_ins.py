@@ -1,0 +1,277 @@
+"""Code around a fused MLP sees what it would have seen, also where no trace has been."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import fourier_act as fa
+
+X = torch.linspace(-3, 3, 24).view(6, 4)
+SWITCH = {"on": False}
+
+
+class Mlp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc1, self.act, self.fc2 = nn.Linear(4, 6), nn.GELU(), nn.Linear(6, 4)
+        self.drop, self.options, self.scale = nn.Dropout(), SimpleNamespace(probe=False), 1.0
+        self.kept = []
+
+
+def outcome(model, **options):
+    y = model(x := X.clone().requires_grad_(), **options)
+    y.float().square().sum().backward()
+    return [y, x.grad, *(each.grad for each in model.parameters())]
+
+
+@pytest.fixture
+def twins(monkeypatch):
+    """The switch goes on after the traces."""
+
+    def make(kind):
+        fused = copy.deepcopy(model := kind())
+        fa.patch(fused)
+        monkeypatch.setitem(SWITCH, "on", True)
+        return model, fused
+
+    return make
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+class ReversesGradients(Mlp):
+    def forward(self, x):
+        return self.fc2(Reverse.apply(self.act(self.fc1(x))))
+
+
+def doubled(value):
+    return 2 * value if torch.is_tensor(value) else value
+
+
+class AsksIfItIsATensor(Mlp):
+    def forward(self, x):
+        return self.fc2(doubled(self.act(self.fc1(x))))
+
+
+class Freezes(Mlp):
+    def forward(self, x):
+        with torch.set_grad_enabled(not SWITCH["on"]):
+            hidden = self.act(self.fc1(x))
+        return self.fc2(hidden)
+
+
+class LogsWithoutGradients(Mlp):
+    def forward(self, x):
+        hidden = self.act(self.fc1(x))
+        if SWITCH["on"]:
+            with torch.inference_mode():
+                self.mean = hidden.mean()
+        return self.fc2(hidden)
+
+
+class CastsTheLastLayer(Mlp):
+    def forward(self, x):
+        hidden = self.act(self.fc1(x))
+        if not SWITCH["on"]:
+            return self.fc2(hidden)
+        with torch.autocast("cpu"):
+            return self.fc2(hidden)
+
+
+class SwapsAWeight(Mlp):
+    def forward(self, x):
+        real, self.fc1.weight.data = self.fc1.weight.data, self.fc1.weight.data.sign()
+        hidden = self.fc1(x)
+        self.fc1.weight.data = real
+        return self.fc2(self.act(hidden))
+
+
+class Penalised(nn.Linear):
+    penalty = 0.0
+
+    def forward(self, x):
+        self.penalty = x.square().mean()
+        return super().forward(x)
+
+
+class ReadsWhatALayerStored(Mlp):
+    def __init__(self):
+        super().__init__()
+        self.fc1 = Penalised(4, 6)
+
+    def forward(self, x):
+        hidden, penalty = self.fc1(x), self.fc1.penalty
+        return self.fc2(self.act(hidden)) + penalty
+
+
+class ChangesAValueAfterItsUse(Mlp):
+    def forward(self, x):
+        before = self.fc1(x)
+        hidden = self.act(before)
+        if SWITCH["on"]:
+            before.detach().numpy()[:] = 0
+            hidden = hidden + 1
+        return self.fc2(hidden)
+
+
+class AddsToAnAlias(Mlp):
+    def forward(self, x):
+        hidden = alias = self.fc1(x)
+        if SWITCH["on"]:
+            alias += 1
+            alias *= 2
+        return self.fc2(self.act(hidden))
+
+
+class SeedsItsDropout(Mlp):
+    def forward(self, x):
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)
+            hidden = self.drop(self.act(self.fc1(x)))
+        return self.fc2(hidden)
+
+
+class LooksItselfUp(Mlp):
+    def __init__(self):
+        super().__init__()
+        self.scales = {self: 3.0}
+
+    def forward(self, x):
+        return self.fc2(self.act(self.fc1(x))) * self.scales.get(self, 1.0)
+
+
+class CallsASlice(nn.Sequential):
+    def __init__(self, *layers):
+        super().__init__(*(layers or (nn.Linear(4, 6), nn.GELU(), nn.Linear(6, 4), nn.Tanh())))
+
+    def forward(self, x):
+        return 2 * self[:3](x) if len(self) > 3 else super().forward(x)
+
+
+class SlicesItsLayers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(4, 6), nn.GELU())
+        self.out = nn.Linear(6, 4)
+
+    def forward(self, x):
+        return self.out(self.net[:1](x) if SWITCH["on"] else self.net(x))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        ReversesGradients,
+        AsksIfItIsATensor,
+        Freezes,
+        LogsWithoutGradients,
+        CastsTheLastLayer,
+        SwapsAWeight,
+        ReadsWhatALayerStored,
+        ChangesAValueAfterItsUse,
+        AddsToAnAlias,
+        SeedsItsDropout,
+        LooksItselfUp,
+        CallsASlice,
+        SlicesItsLayers,
+    ],
+)
+def test_outputs_and_gradients_stay_the_same(twins, kind):
+    model, fused = twins(kind)
+    assert_close(outcome(fused), outcome(model), rtol=1e-4, atol=1e-5)
+
+
+class LetsItOut(Mlp):
+    def forward(self, x):
+        y = self.fc2(hidden := self.act(before := self.fc1(x)))
+        if not SWITCH["on"]:
+            return y
+        self.kept.append(before)
+        return y, {"hidden": [hidden]}
+
+
+def test_a_hidden_value_that_leaves_the_method_is_that_of_its_call(twins):
+    model, fused = twins(LetsItOut)
+    found, expected = fused(X), model(X)
+    nn.init.zeros_(fused.fc1.weight)
+    assert_close(found, expected)
+    assert_close(fused.kept[0] + 0, model.kept[0])
+
+
+class Probes(Mlp):
+    def forward(self, x, *, probe=False):
+        y = self.fc2(hidden := self.act(self.fc1(x)))
+        if probe:
+            hidden.register_hook(torch.neg)
+        return y
+
+
+class ProbesByOption(Mlp):
+    def forward(self, x):
+        y = self.fc2(hidden := self.act(self.fc1(x)))
+        if self.options.probe or SWITCH.get("probe"):
+            hidden.register_hook(torch.neg)
+        return y * self.scale
+
+
+def test_a_branch_on_a_keyword_only_argument(twins):
+    model, fused = twins(Probes)
+    assert_close(outcome(fused, probe=True), outcome(model, probe=True))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model.options, "probe", True),
+        lambda model: setattr(model, "scale", torch.arange(4.0)),
+    ],
+)
+def test_a_changed_setting(twins, change):
+    model, fused = twins(ProbesByOption)
+    change(model), change(fused)
+    assert_close(outcome(fused), outcome(model))
+
+
+class ReturnsWhatItDropped(Mlp):
+    def forward(self, x):
+        y = self.fc2(hidden := self.drop(self.act(self.fc1(x))))
+        return (y, hidden) if SWITCH["on"] else y
+
+
+@pytest.mark.parametrize("kind", [ProbesByOption, ReturnsWhatItDropped])
+def test_what_cannot_be_made_up_for_is_an_error(twins, monkeypatch, kind):
+    _, fused = twins(kind)
+    monkeypatch.setitem(SWITCH, "probe", True)
+    with pytest.raises(RuntimeError, match="exclude"):
+        fused(X)
+
+
+def test_saving_a_model_that_was_never_patched(tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    class Own(transformers.PreTrainedModel):
+        config_class = transformers.BertConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.body = nn.Linear(2, 2)
+            self.post_init()
+
+        def get_base_model(self):  # as PEFT's models have
+            return self.body
+
+    fa.register_with_transformers()
+    Own(transformers.BertConfig()).save_pretrained(tmp_path)
+    assert (tmp_path / "config.json").exists()
