@@ -1,6 +1,6 @@
 """`python -m bench.finetune [MODEL ...]`: what `patch` does to logits, memory and loss.
 
-Prints the tables of docs/patching.md. No figure here depends on the machine's load.
+No figure here depends on the machine's load.
 """
 
 import argparse

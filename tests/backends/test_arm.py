@@ -23,6 +23,8 @@ from fourier_act.backends.fused import Fused
 from fourier_act.catalogue.definition import FUNCTORS
 from fourier_act.codegen.cpp import functors_header
 
+del test_the_plain_formula_far_out_in_float32  # noqa: F821  (it runs no kernel)
+
 COMPILER, QEMU, BRIDGE = (
     "aarch64-linux-gnu-g++",
     "qemu-aarch64",
@@ -30,6 +32,7 @@ COMPILER, QEMU, BRIDGE = (
 )
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(
         not (shutil.which(COMPILER) and shutil.which(QEMU)), reason=f"needs {COMPILER} and {QEMU}"
     ),

@@ -74,6 +74,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
 def test_a_damaged_library_is_built_again(library, damage, monkeypatch):
     sound = library.read_bytes()

@@ -40,6 +40,7 @@ def operand(shape, dtype, kind):
     return torch.randn(shape).to(dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("instruction_set", cpu.instruction_sets())
 @settings(max_examples=120)
 @given(shape=SHAPES, op=st.sampled_from(OPS), data=st.data())

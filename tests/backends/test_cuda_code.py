@@ -15,6 +15,7 @@ from bench import cuda_code as code
 BUDGET = {"forward": 40, "backward": 60}
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(not shutil.which("nvcc"), reason="there is no nvcc"),
     pytest.mark.skipif(not code.cuobjdump(), reason="there is no cuobjdump"),
     pytest.mark.xdist_group("cuda_code"),  # so that each dtype is compiled once

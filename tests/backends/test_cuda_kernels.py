@@ -18,7 +18,10 @@ from fourier_act.backends import native
 from fourier_act.contract.formulas import needs_seed, philox, signature
 from fourier_act.contract.op import COMPUTE_DTYPE, MAXOUT, ROWS_CENTERED, ROWS_SCALED, Op, Wanted
 
-pytestmark = pytest.mark.xdist_group("cuda_emulation")  # so that it is compiled once
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group("cuda_emulation"),
+]  # so that it is compiled once
 
 REFERENCE = backends.load("reference", "cpu")
 DTYPES = list(COMPUTE_DTYPE)

@@ -26,6 +26,8 @@ SCALED = Op("rational", (5, 4, 0), rows=ROWS_SCALED)
 CENTERED = Op("abs_relu", rows=ROWS_CENTERED, centering=0.7)
 NOISY = Op("eelu_noisy", constants=(0.3,))
 
+pytestmark = pytest.mark.slow
+
 
 def forget_plans():
     plan.plan_launch.cache_clear()

@@ -160,6 +160,7 @@ def test_an_interrupt_is_one_line(capsys, monkeypatch):
     assert capsys.readouterr().err == "fourier-act: interrupted\n"
 
 
+@pytest.mark.slow
 def test_python_m_is_quiet_on_a_closed_pipe_and_imports_nothing_for_training(tmp_path):
     reader, writer = os.pipe()
     os.close(reader)

@@ -124,6 +124,7 @@ def test_a_label_may_be_changed_in_any_editor_and_stays_text(encoding, capsys):
     assert "settings.json: it is not valid JSON" in refusal("compare runs", capsys)
 
 
+@pytest.mark.slow
 def test_the_first_releases_runs_still_resume_and_compare(capsys):
     """Never write these folders again: they stand for the runs that users have kept."""
     shutil.copytree(DATA / "runs-0.1", "runs")

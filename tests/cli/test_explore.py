@@ -44,6 +44,8 @@ READ_PLOT = """(id) => {
   };
 }"""
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):

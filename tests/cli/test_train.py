@@ -35,6 +35,7 @@ def coefficients(folder):
     return fa.FourierActivation.load(Path(folder, "curve.json")).coefficients.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["cpu"], indirect=True)
 def test_a_short_run_learns_reports_and_saves(backend, capsys):
     run("train --epochs 12")

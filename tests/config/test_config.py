@@ -296,6 +296,7 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, name, content, message):
         load(tmp_path, content, name)
 
 
+@pytest.mark.slow
 def test_a_bare_name_loads_no_heavy_library():
     program = (
         "import sys, torch; before = set(sys.modules); import fourier_act as fa;"

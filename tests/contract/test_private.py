@@ -35,6 +35,7 @@ def is_private(name):
     return name.startswith("_") and not name.startswith("__")
 
 
+@pytest.mark.slow
 def test_no_other_file_names_a_private_part(private):
     package = Path(private.__file__).parents[1]
     paths = [path for path in package.rglob("*.py") if path != Path(private.__file__)]

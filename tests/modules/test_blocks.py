@@ -366,6 +366,7 @@ def test_state_dict_is_that_of_timm():
     torch.testing.assert_close(ours(x), theirs(x))
 
 
+@pytest.mark.slow
 def test_state_dict_is_that_of_llama():
     llama = pytest.importorskip("transformers.models.llama.modeling_llama")
     config = llama.LlamaConfig(hidden_size=HIDDEN, intermediate_size=WIDE, num_attention_heads=1)

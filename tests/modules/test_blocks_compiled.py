@@ -21,6 +21,8 @@ import fourier_act as fa
 
 each_block = pytest.mark.parametrize("kind", BLOCKS)
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler():

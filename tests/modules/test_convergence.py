@@ -11,6 +11,8 @@ import fourier_act as fa
 
 VOCABULARY, LENGTH, WIDTH, STEPS = 16, 8, 32, 80
 
+pytestmark = pytest.mark.slow
+
 
 class PlainFourier(nn.Module):
     def __init__(self, coefficients):

@@ -22,6 +22,7 @@ def snake(x, alpha):
     return x + fa.primitives.sin(alpha * x) ** 2 / alpha
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("channels", [None, 5])
 def test_snake_runs_fused_with_its_gradients(backend, channels):
     module = snake.module(channels, device=backend.device)

@@ -99,6 +99,7 @@ class TestEulersFormulas:
         a0 = fourier_coefficients("gelu", omega=omega)[0].item()
         assert a0 == pytest.approx(float(exact) * omega / (2 * math.pi), rel=1e-12)
 
+    @pytest.mark.slow
     def test_every_fixed_curve_of_the_catalogue_is_a_name(self):
         x = midpoints(math.pi, 4096)
         basis = torch.stack([0.5 + 0 * x, x.cos(), x.sin()])

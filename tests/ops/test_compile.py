@@ -45,6 +45,7 @@ class Recorder:
         return torch.compile(model, backend=backend, fullgraph=True, **options)
 
 
+@pytest.mark.slow
 @on_cpu_kernels
 def test_one_graph_of_our_operators_serves_every_size(backend):
     model, recorder = Everything(dropout=0.25), Recorder()
@@ -59,6 +60,7 @@ def test_one_graph_of_our_operators_serves_every_size(backend):
     assert not {aten.cos.default, aten.sigmoid.default, aten.where.self} & {*forward, *backward}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_a_convolutional_net_in_channels_last_stops_recompiling(dynamic):
     activations = [case.build(channels=4, axis=1) for case in pick("fourier", "eelu:training")]
@@ -74,6 +76,7 @@ def test_a_convolutional_net_in_channels_last_stops_recompiling(dynamic):
     assert len(recorder.graphs) == (2 if dynamic else 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_a_changed_float_takes_effect(dynamic):
     model = nn.Sequential(fa.ELU(0.5), fa.FourierActivation(omega=0.7), fa.AbsReLU(0.5))
@@ -94,6 +97,7 @@ def test_layers_that_share_a_curve_share_one_compilation():
     assert len(recorder.graphs) == 2
 
 
+@pytest.mark.slow
 @on_cpu_kernels
 def test_inductor_with_the_same_random_stream(backend):
     model = nn.Sequential(
@@ -150,6 +154,7 @@ def test_selective_checkpointing_can_keep_or_recompute_the_operator(keep, compil
     assert recomputed in ([0] if keep else [1, 2] if compiled else [2])
 
 
+@pytest.mark.slow
 @on_cpu_kernels
 def test_compiled_autograd_after_an_eager_forward(backend):
     model = nn.Sequential(
@@ -350,6 +355,7 @@ def test_reduce_overhead_records_the_kernels_and_draws_fresh_masks(backend):
     assert not counters["inductor"]["cudagraph_skips"]
 
 
+@pytest.mark.slow
 @quiet_prototype
 def test_the_examples_run():
     run_page("compiling.md", without="ONNX")

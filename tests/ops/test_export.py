@@ -11,6 +11,8 @@ import fourier_act as fa
 
 ANY_SIZE = {"x": {0: torch.export.Dim("batch"), 1: torch.export.Dim("length")}}
 
+pytestmark = pytest.mark.slow
+
 
 def sample(*shape):
     return 2 * torch.randn(*shape, Everything.width)

@@ -37,6 +37,7 @@ PLACEMENTS = [Replicate(), Partial(), Shard(0), Shard(1), Shard(2)]
 STEADY = [case for case in KINDS if not case.training]
 
 
+@pytest.mark.slow
 @pytest.mark.unsampled
 def test_on_two_ranks(tmp_path):
     ranks.run_checks(__file__, tmp_path)

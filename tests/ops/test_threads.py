@@ -126,5 +126,6 @@ for name, (value, gated) in zip(names, found):
 """
 
 
+@pytest.mark.slow
 def test_first_calls_may_race_to_load_the_library():
     subprocess.run([sys.executable, "-c", FIRST_CALLS], check=True, timeout=300)

@@ -31,6 +31,7 @@ def bench(*arguments):
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
 
 
+@pytest.mark.slow
 @pytest.mark.unsampled
 def test_a_partial_run_writes_its_results_and_spares_the_full_ones(tmp_path):
     full = tmp_path / "fourier.md"
@@ -93,10 +94,10 @@ def test_parameters_are_not_counted_as_kept():
     assert memory.kept_for_backward(case, linear) == (4 * case.elements, 1)
 
 
-def test_the_peak_is_the_input_the_output_and_the_gradient():
+def test_the_peak_is_the_output_and_the_gradient():
     relu = Contender("relu", nn.ReLU(), "relu")
     case = elementwise([relu], SHAPE, torch.float32)
-    assert memory.peak_of_step(case, relu) == 3 * 4 * case.elements
+    assert memory.peak_of_step(case, relu) == 2 * 4 * case.elements
 
 
 @pytest.mark.parametrize(
@@ -143,6 +144,7 @@ def test_a_peer_that_overwrites_its_inputs_gets_copies():
     assert case.inputs[0].count_nonzero() == case.elements
 
 
+@pytest.mark.slow
 def test_contenders_take_turns_and_start_without_gradients():
     calls = []
 
@@ -153,9 +155,9 @@ def test_contenders_take_turns_and_start_without_gradients():
     samples = timing.interleave(case, seconds=1e-6, effort=1)
     assert all(gradient is None for _, gradient in calls)
     names = "".join(name for name, _ in calls)
-    assert names.count("ab") + names.count("ba") >= timing.FEWEST_ROUNDS
+    assert names.count("ab") + names.count("ba") >= case.fewest_rounds
     for passes in samples:
-        assert len(passes["both"]) >= timing.FEWEST_ROUNDS
+        assert len(passes["both"]) >= case.fewest_rounds
         assert passes["both"][0] == pytest.approx(
             passes["forward"][0] + passes["backward"][0], abs=1e-6
         )

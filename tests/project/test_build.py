@@ -26,6 +26,8 @@ for output; do :; done
 WORKS = 'echo fresh > "$output"'
 FAILS = "echo 'In file included from x.h'; echo 'x.h:1: error: unsupported GNU version'; exit 1"
 
+pytestmark = pytest.mark.slow
+
 
 class Project:
     """A source tree, built as pip builds it, but with torch hidden."""
@@ -155,7 +157,6 @@ def test_a_library_is_reused_until_its_sources_change_and_never_after(project):
     assert "unsupported GNU version" in note.read_text()
 
 
-@pytest.mark.slow
 def test_the_libraries_have_the_names_that_every_python_looks_for(project):
     suffix = ".abi3-x86_64-linux-gnu.so"  # setuptools' choice on Python 3.15
     options = {"cxx": WORKS, "nvcc": WORKS, "SETUPTOOLS_EXT_SUFFIX": suffix}

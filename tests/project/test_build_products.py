@@ -17,6 +17,8 @@ from fourier_act.backends import native
 
 elf_only = pytest.mark.skipif(sys.platform != "linux", reason="reads ELF symbols")
 
+pytestmark = pytest.mark.slow
+
 
 def symbols(path, *options):
     lines = tools.run(["nm", "--portability", *options, str(path)]).splitlines()

@@ -36,6 +36,7 @@ def reseeded(case, device):
     return function, (x.requires_grad_(), *module.parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "case"),
     on_each_backend(DIFFERENTIABLE, DEFAULTS + KINDS[-2:]),
@@ -48,6 +49,7 @@ def test_gradcheck(backend, case):
     assert gradcheck(function, arguments, fast_mode=fast, check_undefined_grad=not quick)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "case"),
     on_each_backend([case for case in DIFFERENTIABLE if case not in ON_A_SECOND_KINK], KINDS),

@@ -51,6 +51,7 @@ def without_the_library():
     return {**json.loads(seen), "summary": summary}
 
 
+@pytest.mark.slow
 @pytest.mark.unsampled
 def test_without_the_library_the_plain_formula_runs_after_one_warning(without_the_library):
     (warning,) = without_the_library["warnings"]
@@ -60,6 +61,7 @@ def test_without_the_library_the_plain_formula_runs_after_one_warning(without_th
     assert without_the_library["silu"] == pytest.approx([-0.188770, 0.509384], abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.unsampled
 def test_without_the_library_asking_for_it_is_an_error(without_the_library):
     assert "no _cpu library" in without_the_library["error"]

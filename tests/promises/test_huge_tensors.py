@@ -35,6 +35,7 @@ def free_bytes(device):
     return free
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "backend", [t for t in each_fused_backend() if not t.interpreted], indirect=True, ids=str
 )

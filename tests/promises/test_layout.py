@@ -42,6 +42,7 @@ def placed(values, strides, offset):
     return view
 
 
+@pytest.mark.slow
 def test_any_strides(kernels):
     sizes = st.sampled_from([1, 2, 3, 5, 16, 19, 40])
     shapes = st.lists(sizes, min_size=1, max_size=4).filter(lambda s: math.prod(s) <= 2000)

@@ -163,6 +163,7 @@ def outcome(operator, name, call):
             return str(refusal)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", each_fused_backend(), indirect=True, ids=str)
 def test_any_call_is_refused_or_agrees_with_the_plain_formula(backend):
     @settings(max_examples=60 if backend.name == "triton" else 400)

@@ -66,6 +66,7 @@ def test_a_compiled_model_follows_the_choice_of_backend(compiler):
         compiled(x)
 
 
+@pytest.mark.slow
 def test_export_has_only_standard_operators_and_the_right_values():
     model, x = SideBySide(DEFAULTS + pick("raf:scaled", "fourier:K=3")), inputs.normal(SHAPE)
     program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])

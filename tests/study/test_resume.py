@@ -21,6 +21,8 @@ from fourier_act.study import plots, training
 
 TRAIN = "train --data idx --batch-size 15 --epochs 2"
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
