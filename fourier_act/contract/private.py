@@ -67,6 +67,13 @@ is_lazy_zero: Callable[[Tensor], bool] = _either(Tensor, "_is_zerotensor", _stor
 TRANSPARENT_SUBCLASSES = ("FakeTensor", "FunctionalTensor", "AsyncCollectiveTensor")
 
 
+def version(tensor: object) -> int | None:
+    """How often it has been changed in place. None where that is not counted."""
+    if not isinstance(tensor, Tensor) or tensor.is_inference():
+        return None
+    return getattr(tensor, "_version", None)
+
+
 def jagged_details(x: Tensor) -> tuple[int, int | None, int | None]:
     """A jagged tensor's ragged axis, and its least and greatest lengths if they are known."""
     lengths = getattr(x, "_maybe_min_seqlen", None), getattr(x, "_maybe_max_seqlen", None)

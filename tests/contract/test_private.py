@@ -77,6 +77,14 @@ def test_the_transparent_subclasses(private):
     assert tuple(kind.__name__ for kind in kinds) == private.TRANSPARENT_SUBCLASSES
 
 
+def test_version(private):
+    x = torch.ones(2)
+    before = private.version(x)
+    assert private.version(x[:1].add_(1)) == private.version(x) == before + 1
+    with torch.inference_mode():
+        assert private.version(torch.ones(2)) is None
+
+
 def test_jagged_details(private):
     x = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(5, 3)], layout=torch.jagged)
     assert private.jagged_details(x) == (1, 2, 5)

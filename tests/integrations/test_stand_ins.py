@@ -258,6 +258,35 @@ def test_what_cannot_be_made_up_for_is_an_error(twins, monkeypatch, kind):
         fused(X)
 
 
+class ChangesItsInput(Mlp):
+    def forward(self, x):
+        x = x.clone()
+        hidden = self.fc1(x)
+        if SWITCH["on"]:
+            x.zero_()
+        return self.fc2(self.act(hidden))
+
+
+def test_an_input_that_changes_while_the_mlp_is_under_way(twins):
+    model, fused = twins(ChangesItsInput)
+    many = X.repeat(400, 1)
+    with torch.inference_mode():
+        assert_close(fused(many), model(many))
+    with torch.no_grad(), pytest.raises(RuntimeError, match="changed the input in place"):
+        fused(many)
+
+
+class ReversesLater(Mlp):
+    def forward(self, x):
+        hidden = self.act(self.fc1(x))
+        return self.fc2(Reverse.apply(hidden) if SWITCH["on"] else hidden)
+
+
+def test_an_autograd_function_in_a_branch_that_no_trace_took(twins):
+    model, fused = twins(ReversesLater)
+    assert_close(outcome(fused), outcome(model))
+
+
 def test_saving_a_model_that_was_never_patched(tmp_path):
     transformers = pytest.importorskip("transformers")
 

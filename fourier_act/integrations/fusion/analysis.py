@@ -53,6 +53,8 @@ from fourier_act.modules.parameters import is_ours
 KEEP_THEIR_OUTPUT = ("relu", "tanh", "sigmoid")
 _BLOCKS = ("feed_forward", "gated_feed_forward", "packed_feed_forward")
 ABOUT_CLASSES = ("isinstance", "super", "type")
+# An autograd Function's `apply`, and torch.is_tensor, see through a stand-in for a value.
+NEED_REAL_TENSORS = ("apply", "is_tensor")
 _SCALARS = (bool, int, float, str, type(None))
 
 
@@ -125,10 +127,9 @@ def fusion_for(asked: Requests, module: nn.Module, method: str, is_split: bool) 
         return Fusion()  # No stand-in comes before its chunk.
     names = names_reached(module, method)
     names = names.union(*(names_reached(find(module, path), "forward") for path in entered))
-    if "type" in names:
-        return (
-            Fusion()
-        )  # A stand-in can answer isinstance, but type() would tell it from the layer.
+    # A stand-in for a layer can answer isinstance, but type() would tell it from the layer.
+    if "type" in names or not (is_whole or names.isdisjoint(NEED_REAL_TENSORS)):
+        return Fusion()
     functions = {(): function} | {path: kind.forward for path, kind in entered.items()}
     # One kernel for several operators is faster at any size, unless it needs stand-ins.
     has_a_faster_kernel = is_whole and requests[mlps[0].act].traits.composite

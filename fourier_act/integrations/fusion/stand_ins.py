@@ -107,7 +107,9 @@ class OwnCode:
         x = waiting[0].x if waiting else value_of(operands[0])
         here = route(name, *[each.route for each in waiting])
         is_known = here in self.routes and (not waiting or waiting[-1].x is x)
-        if not is_known:
+        # A call is put off only if a later change of its input can be noticed.
+        may_wait = is_dynamo_compiling() or private.version(x) is not None
+        if not is_known or not (may_wait or self.routes[here]):
             self.catch_up()
             return self.call(function, operands, {})
         mlp = self.routes[here]
@@ -115,6 +117,7 @@ class OwnCode:
             self.pending.append(Deferred(self, here, x, function, operands, context))
             return self.pending[-1]
         for each in waiting:
+            each.check_input()
             each.pass_over()
         self.pending = [each for each in self.pending if each.is_pending]
         return self.call(mlp.forward, (self.module, x), {})
@@ -209,6 +212,13 @@ class Deferred:
         self.code, self.route, self.x, self.context = code, route, x, context
         self.function, self.operands, self.result = function, operands, None
         self.is_pending, self.is_passed = True, False
+        self.version = None if is_dynamo_compiling() else private.version(x)
+        if type(first := operands[0]) is Deferred and first.is_pending:
+            self.version = first.version
+
+    def check_input(self) -> None:
+        if self.version is not None and private.version(self.x) != self.version:
+            raise self._too_late("changed the input in place")
 
     def value(self) -> Any:
         self.code.catch_up()  # The reader may change it in place.
@@ -221,6 +231,8 @@ class Deferred:
             return
         if self.is_passed and self._drops():
             raise self._too_late("read the values that dropout left")
+        if self.operands[0] is self.x:
+            self.check_input()
         self.is_pending = False
         if (now := _context()) == self.context:
             self.result = self.code.call(self.function, self.operands, {})

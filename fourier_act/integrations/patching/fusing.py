@@ -1,6 +1,11 @@
 """`patch` with no activation named: the same function, from the same modules, in less memory."""
 
-from fourier_act.integrations.fusion.analysis import KEEP_THEIR_OUTPUT, Request, calls_a_block
+from fourier_act.integrations.fusion.analysis import (
+    KEEP_THEIR_OUTPUT,
+    NEED_REAL_TENSORS,
+    Request,
+    calls_a_block,
+)
 from fourier_act.integrations.fusion.methods import obstacle_to_fusing
 from fourier_act.integrations.fusion.planning import FusionPlan
 from fourier_act.integrations.inspection.sites import Site
@@ -53,8 +58,11 @@ def _reason_to_leave(site: Site, is_fused: bool) -> str:
         return "no fused activation is known to equal it"
     if obstacle := obstacle_to_fusing(site.owner, "forward"):
         return obstacle
-    if "type" in names_reached(site.owner, "forward"):
+    names = names_reached(site.owner, "forward")
+    if "type" in names:
         return "its module's code asks for types, which fusing could change"
+    if not names.isdisjoint(NEED_REAL_TENSORS):
+        return "its module's code may give a hidden value to an autograd Function or to is_tensor"
     if site.traits.formula and site.traits.formula.name in KEEP_THEIR_OUTPUT:
         return "it keeps only its output, so fusing would save nothing here"
     return "no projection was seen to be the only reader of its result"

@@ -22,7 +22,15 @@ from fourier_act.integrations.saving.record import has_record, model_of, recorde
 from fourier_act.integrations.saving.wrapping import Wrappers, extend_libraries, wrap_when_imported
 from fourier_act.integrations.versions import require
 
-_HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
+_HUB_OPTIONS = (
+    "cache_dir",
+    "force_download",
+    "local_files_only",
+    "proxies",
+    "revision",
+    "subfolder",
+    "token",
+)
 _being_saved: ContextVar[Any] = ContextVar("being_saved", default=None)
 
 
