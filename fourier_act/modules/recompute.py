@@ -73,7 +73,9 @@ class _Replay(nn.Module):
                 "backward first"
             )
         now = dict(self.named_parameters())
-        swapped = {name: p for name, p in self.given.items() if now.get(name) is not p}
+        swapped: dict[str, Tensor] = {
+            name: p for name, p in self.given.items() if now.get(name) is not p
+        }
         for name, total in self.totals.items():
             swapped[name] = _reroute(self.given[name].detach(), total)
         with _uncached_autocast(tile):

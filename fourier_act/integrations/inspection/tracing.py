@@ -255,7 +255,8 @@ class _Tracer(GraphAppendingTracer):
             return super().create_proxy(*args, **kwargs)
 
     def make(self, kind: str, target: str, *arguments: Any) -> fx.Proxy:
-        return self.create_proxy(kind, target, arguments, {}, name="node")
+        result: fx.Proxy = self.create_proxy(kind, target, arguments, {}, name="node")
+        return result
 
     def twin(self, module: nn.Module, path: Path) -> nn.Module:
         twin = shallow_copy(module, _without_values)
