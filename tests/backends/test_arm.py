@@ -4,7 +4,7 @@ import ctypes
 import re
 import shutil
 import subprocess
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
@@ -76,7 +76,7 @@ def _on_arm(arm):
     def load_arm(name, *arguments):
         return arm if name == "cpu" else load(name, *arguments)
 
-    with mock.patch.multiple(backends, load=load_arm, _resolve=load_arm), forgetting_calls():
+    with mock.patch.multiple(backends, load=load_arm, _resolve=cache(load_arm)), forgetting_calls():
         yield
 
 
