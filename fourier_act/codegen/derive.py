@@ -4,7 +4,6 @@ The expressions are valid in both C++ and Triton. They read `x`, `noise`, the pa
 `p1`, ... and the constants `c0`, `c1`, ...
 """
 
-import hashlib
 from functools import cache
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ import sympy
 from sympy.core.parameters import distribute
 from sympy.printing.str import StrPrinter
 
-from fourier_act.catalogue.definition import Definition, Functor
+from fourier_act.catalogue.definition import Functor
 from fourier_act.codegen.symbolic import (
     ByPrecision,
     Comparison,
@@ -154,10 +153,3 @@ def derive(functor: Functor) -> Derived:
             raise TypeError(f"slope_formula may return at most {len(variables)} derivatives")
         slopes += [_slope(value, variable.expr) for variable in variables[len(slopes) :]]
         return Derived(_program([value]), _program(slopes))
-
-
-def fingerprint(definition: Definition) -> str:
-    """A name that is the same only for definitions that compute the same thing."""
-    variants = [Functor("", definition, noisy) for noisy in sorted({False, definition.noisy})]
-    identity = ([derive(variant) for variant in variants], len(definition.constants))
-    return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
