@@ -168,8 +168,23 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
     return not _persistence_is_visible or buffer not in module._non_persistent_buffers_set
 
 
+def sharing_state(module: AnyModule) -> AnyModule:
+    """A twin with no hooks or submodules, and the very tables that hold the module's tensors.
+
+    Tied parameters come apart wherever one is replaced, as in `to_empty`. These cannot.
+    """
+    twin = type(module).__new__(type(module))
+    tables = {name: _needed(module, name, "on") for name in ("_parameters", "_buffers")}
+    vars(twin).update({**vars(module), **vars(nn.Module()), **tables, "training": module.training})
+    vars(twin).pop("_compiled_call_impl", None)
+    vars(twin).pop("forward", None)
+    return twin
+
+
 class KeepsFloat32(nn.Module):
     """A module whose tensors stay float32 when it is cast to 16 bits."""
+
+    _cast_as_usual: tuple[str, ...] = ()  # submodules that compute in their parameters' dtype
 
     def _apply(self: AnyModule, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> AnyModule:
         def at_least_float32(tensor: Tensor) -> Tensor:
@@ -178,7 +193,9 @@ class KeepsFloat32(nn.Module):
                 return tensor.to(converted.device, torch.float32)
             return converted
 
-        super()._apply(at_least_float32, recurse)  # type: ignore[no-untyped-call]
+        for name, child in self.named_children() if recurse else ():
+            child._apply(fn if name in self._cast_as_usual else at_least_float32)  # type: ignore[no-untyped-call]
+        super()._apply(at_least_float32, False)  # type: ignore[no-untyped-call]
         return self
 
 

@@ -8,9 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fourier_act.curves.curve import Array, Curve, checked_omega, finite_array, join, single_number
+from fourier_act.curves.curve import (
+    Array,
+    Base,
+    Curve,
+    checked_omega,
+    finite_array,
+    join,
+    single_number,
+)
 from fourier_act.curves.limits import brief, check_extent
 
+# A residual curve's coefficients have a name of their own, so nothing reads them as a plain series.
+RESIDUAL = "residual_coefficients"
 # With these entries, the author's variants weight the harmonics or add a term.
 _VARIANTS = ("route_logits", "phi", "phase_eps", "kfact_inv")
 
@@ -82,7 +92,7 @@ def find_curves(checkpoint: object, name: str | None) -> dict[str, Curve]:
     for key, tensor in _tensors(checkpoint, ""):
         module, _, entry = key.rpartition(".")
         states[module][key] = tensor
-        if entry in ("coefficients", "a0"):
+        if entry in ("coefficients", RESIDUAL, "a0"):
             modules[module] = f"{module}." if module else ""
     if not modules:
         raise ValueError("it holds no Fourier curve: no entry is named coefficients or a0")
@@ -92,14 +102,16 @@ def find_curves(checkpoint: object, name: str | None) -> dict[str, Curve]:
     different: dict[object, tuple[str, Curve]] = {}
     for module in chosen:
         curve = _curve_under(states[module], modules[module], _anneal_rate(checkpoint))
-        identity = (curve.omega, curve.coefficients.shape, curve.coefficients.tobytes())
+        values = curve.coefficients
+        identity = (curve.omega, values.shape, values.tobytes(), curve.base)
         different.setdefault(identity, (module, curve))
     return dict(different.values())
 
 
 def _curve_under(state: dict[str, Tensor], prefix: str, anneal_rate: float | None) -> Curve:
-    if prefix + "coefficients" in state:
-        return Curve.of(state[prefix + "coefficients"], state.get(prefix + "omega", 1.0))
+    for name, base in (("coefficients", None), (RESIDUAL, Base("", None))):
+        if prefix + name in state:
+            return Curve.of(state[prefix + name], state.get(prefix + "omega", 1.0), base=base)
     curve = take_author_curve(state, prefix, anneal_rate)
     if curve is None:
         raise ValueError(f"it has {prefix}a0, but not both of {prefix}a and {prefix}b")

@@ -3,7 +3,7 @@
 import math
 import numbers
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,6 +64,13 @@ def finite_array(name: str, values: Any) -> Array:
     return array
 
 
+class Base(NamedTuple):
+    """The activation that a residual curve is added to."""
+
+    name: str  # in the catalogue; else its class's name, or "" if nothing is known of it
+    arguments: dict[str, float] | None  # its constants; None if the name cannot rebuild it
+
+
 @dataclass(frozen=True, eq=False)
 class Curve:
     """Coefficients in the order a0, a1..aK, b1..bK, with a row for each channel if it has any."""
@@ -72,9 +79,17 @@ class Curve:
     omega: float
     axis: int = -1
     double: bool = False  # whether it was held in float64
+    base: Base | None = None  # with one, the activation is base(x) + the series
 
     @classmethod
-    def of(cls, coefficients: Any, omega: Any, axis: int = -1, double: bool = False) -> "Curve":
+    def of(
+        cls,
+        coefficients: Any,
+        omega: Any,
+        axis: int = -1,
+        double: bool = False,
+        base: Base | None = None,
+    ) -> "Curve":
         """The curve that a module's tensors stand for."""
         values = finite_array("coefficients", coefficients)
         harmonics = harmonics_of("coefficients", values.shape)
@@ -82,7 +97,7 @@ class Curve:
         if frequency < 0:  # A learned omega can cross zero. Sine is odd, so the curve is the same.
             values[..., harmonics + 1 :] *= -1
         double = double or (isinstance(coefficients, Tensor) and coefficients.itemsize == 8)
-        return cls(values, checked_omega(abs(frequency)), axis, double)
+        return cls(values, checked_omega(abs(frequency)), axis, double, base)
 
     @property
     def harmonics(self) -> int:

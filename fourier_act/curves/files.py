@@ -1,8 +1,12 @@
-"""Curve files: JSON with the keys K, w, a0, a and b. PyTorch checkpoints are read too."""
+"""Curve files: JSON with the keys K, w, a0, a and b. PyTorch checkpoints are read too.
+
+A residual curve has them one level down, beside its base, where no reader of a plain series looks.
+"""
 
 import json
 import pickle
 import zipfile
+from dataclasses import replace
 from io import BufferedReader
 from pathlib import Path
 from typing import Any
@@ -12,12 +16,13 @@ import torch
 from fourier_act.atomic import FilePath, write_atomically
 from fourier_act.contract.arguments import checked_integer
 from fourier_act.curves.checkpoints import find_curves
-from fourier_act.curves.curve import Curve, checked_omega, join, single_number
+from fourier_act.curves.curve import Base, Curve, checked_omega, join, single_number
 from fourier_act.curves.limits import MAX_BYTES, MEBIBYTE, brief, parse_json, read_at_most
 
 _KEYS = ("K", "w", "a0", "a", "b")
 # What the five keys cannot say goes under one of our own, which no other writer's can clash with.
 _OUR_KEY = "fourier_act"
+_BASE, _RESIDUAL = "base", "residual"
 # How torch.save's files start: a zip archive, or in its old format the pickle of one number.
 _ARCHIVE = b"PK"
 _OLD_FORMAT = tuple(pickle.dumps(0x1950A86A20F9469CFC6C, each) for each in (2, 3, 4, 5))
@@ -82,6 +87,26 @@ def _unreadable(error: Exception) -> ValueError:
 
 def _from_json(content: bytes) -> Curve:
     fields = parse_json(content, _without_conflicts)
+    # A plain series may have any other keys.
+    if isinstance(fields, dict) and _RESIDUAL in fields and not fields.keys() >= set(_KEYS):
+        return replace(_series(fields[_RESIDUAL]), base=_base(fields.get(_BASE)))
+    return _series(fields)
+
+
+def _base(fields: object) -> Base:
+    if isinstance(fields, dict):
+        if isinstance(fields.get("class"), str):
+            return Base(fields["class"], None)
+        name, arguments = fields.get("name"), fields.get("arguments", {})
+        if isinstance(name, str) and isinstance(arguments, dict):
+            return Base(name, {key: single_number(key, each) for key, each in arguments.items()})
+    raise ValueError(
+        f"{_BASE} must be an object with a name and its arguments, or with a class, "
+        f"got {brief(fields)}"
+    )
+
+
+def _series(fields: object) -> Curve:
     keys = ", ".join(_KEYS)
     if not isinstance(fields, dict):
         raise ValueError(f"it must be a JSON object with the keys {keys}")
@@ -121,6 +146,10 @@ def write_curve(path: FilePath, curve: Curve) -> None:
         fields[_OUR_KEY] = {"axis": curve.axis}
     if curve.double:
         fields.setdefault(_OUR_KEY, {})["dtype"] = "float64"
+    if curve.base is not None:
+        name, arguments = curve.base
+        base = {"class": name} if arguments is None else {"name": name, "arguments": arguments}
+        fields = {_BASE: base, _RESIDUAL: fields}
     content = (json.dumps(fields, indent=2) + "\n").encode()
     if len(content) > MAX_BYTES:
         raise ValueError(

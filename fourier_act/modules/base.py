@@ -17,8 +17,8 @@ AnyActivation = TypeVar("AnyActivation", bound="Activation")
 
 # A shared instance is visited once for each of its names. These tell a first visit from the others:
 # the tensor that it last put in a state dict, and what the last load gave it, with its error list.
-_saved: "WeakKeyDictionary[Activation, ref[Tensor]]" = WeakKeyDictionary()
-_loaded: "WeakKeyDictionary[Activation, tuple[list[str], dict[str, Any]]]" = WeakKeyDictionary()
+_saved: "WeakKeyDictionary[object, ref[Tensor]]" = WeakKeyDictionary()
+_loaded: "WeakKeyDictionary[object, tuple[list[str], dict[str, Any]]]" = WeakKeyDictionary()
 
 
 class Activation(private.KeepsFloat32):
@@ -28,6 +28,15 @@ class Activation(private.KeepsFloat32):
     _unfilled = False  # built on the meta device, and not loaded since
     _emptied = False  # built by a loader that moves each parameter there, as transformers 4 does
 
+    @property
+    def state_owner(self) -> object:
+        """One hashable object for all the modules that share these parameters and buffers."""
+        return self
+
+    def is_one_functor(self) -> bool:
+        """Whether there is a functor for `bind` to name."""
+        return True
+
     def bind(self) -> tuple[Op, Tensor | None]:
         """The functor to run now, and its parameter table. Gates and blocks fuse through this."""
         raise NotImplementedError
@@ -36,8 +45,14 @@ class Activation(private.KeepsFloat32):
         """With no input it returns itself, so an instance can be a library's `act_layer`."""
         if x is ...:  # type: ignore[comparison-overlap]
             return self
+        if not self.is_one_functor():
+            return self._composed(x)
         op, table = self.bind()
         return activate(op, x, table, None, None)
+
+    def _composed(self, x: Tensor) -> Tensor:
+        """The result from several calls, where it is not one functor's."""
+        raise NotImplementedError
 
     def reset_parameters(self) -> None:
         """Return to the starting curve."""
@@ -49,7 +64,8 @@ class Activation(private.KeepsFloat32):
             for name, parameter in list(module.named_parameters(recurse=False)):
                 delattr(module, name)
                 module.register_buffer(name, parameter.detach())
-        frozen.trainable = False
+            if isinstance(module, Activation):
+                module.trainable = False
         return frozen
 
     def _add_state(
@@ -80,7 +96,8 @@ class Activation(private.KeepsFloat32):
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         # Only the first name of a shared curve is the curve itself, and the others are copies.
         # safetensors refuses aliases, and a moving average would update them once for each name.
-        first = _saved[self]() if self in _saved else None
+        owner = self.state_owner
+        first = _saved[owner]() if owner in _saved else None
         again = first is not None and any(entry is first for entry in state.values())
         super()._save_to_state_dict(state, prefix, keep_vars)
         keys = [prefix + name for name in self._state_names() if prefix + name in state]
@@ -89,7 +106,7 @@ class Activation(private.KeepsFloat32):
         if again:
             state.update({key: state[key].clone() for key in keys})
         else:
-            _saved[self] = ref(state[keys[0]])
+            _saved[owner] = ref(state[keys[0]])
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         entries = {}
@@ -107,10 +124,11 @@ class Activation(private.KeepsFloat32):
 
     def _is_one_curve(self, entries: dict[str, Tensor], prefix: str, errors: list[str]) -> bool:
         """Whether this load has given the instance no other values, under another of its names."""
-        if self not in _loaded or _loaded[self][0] is not errors:
-            _loaded[self] = errors, {}
+        owner = self.state_owner
+        if owner not in _loaded or _loaded[owner][0] is not errors:
+            _loaded[owner] = errors, {}
         for name, entry in entries.items():
-            key, earlier = _loaded[self][1].setdefault(
+            key, earlier = _loaded[owner][1].setdefault(
                 name, (prefix + name, entry.detach().clone())
             )
             if not same_values(earlier, entry):

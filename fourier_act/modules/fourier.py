@@ -6,14 +6,15 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from fourier_act.atomic import FilePath
+from fourier_act.contract import private
 from fourier_act.contract.arguments import checked_flag, checked_integer
 from fourier_act.contract.checks import check_floating
 from fourier_act.contract.formulas.fourier import MAX_HARMONICS
 from fourier_act.contract.op import Op
-from fourier_act.curves.checkpoints import take_author_curve
+from fourier_act.curves.checkpoints import RESIDUAL, take_author_curve
 from fourier_act.curves.curve import (
     IMAGENET,
     Curve,
@@ -24,6 +25,7 @@ from fourier_act.curves.curve import (
 )
 from fourier_act.curves.euler import Function, expand, fourier_coefficients
 from fourier_act.curves.files import read_curve, write_curve
+from fourier_act.modules import bases
 from fourier_act.modules.base import Activation, check_shape, parameter
 from fourier_act.modules.tables import spread
 from fourier_act.ops import proxies
@@ -73,6 +75,12 @@ def fourier(
     return activate(op, x, table)
 
 
+class _Series:
+    """Stands for one residual series, in all the modules that put it on a base."""
+
+    omega: float  # unless it is learned
+
+
 class FourierActivation(Activation):
     """FAct: a0 + the sum over k = 1..K of a_k cos(k omega x) + b_k sin(k omega x).
 
@@ -87,11 +95,16 @@ class FourierActivation(Activation):
         axis: Where the input's channels are.
         learn_omega: Makes omega a parameter, which all channels share.
         trainable: If false, the coefficients are a buffer.
+        base: The name of an activation, or any elementwise module. The result is then base(x) plus
+            the series, which starts at zero unless `init` gives coefficients.
         inplace: Ignored. Model libraries pass it to every activation.
     """
 
     coefficients: Tensor
     omega: float | Tensor
+    base: nn.Module | None
+    _series: _Series | None = None  # None without a base
+    _cast_as_usual = ("base",)
 
     def __init__(
         self,
@@ -105,6 +118,7 @@ class FourierActivation(Activation):
         device: Device = None,
         dtype: torch.dtype | None = None,
         *,
+        base: str | nn.Module | None = None,
         inplace: bool = False,
     ) -> None:
         super().__init__()
@@ -116,15 +130,63 @@ class FourierActivation(Activation):
 
         width = 2 * self.harmonics + 1
         self._shape = (width,) if self.channels is None else (self.channels, width)
-        self._add_state("coefficients", self._shape, trainable, device, dtype)
+        if base is not None:
+            self._series = _Series()
+            self.base = bases.build(base, device=device, dtype=dtype)
+        self._add_state(self._stored_name, self._shape, trainable, device, dtype)
         if learn_omega:
             self._add_state("omega", (1,), True, device, dtype)  # FSDP refuses 0-d parameters.
         self._start = self._starting_curve(init, checked_omega(omega))
         self.reset_parameters()
 
+    @property
+    def _stored_name(self) -> str:
+        """That of `coefficients` in the state dict, and so as a parameter."""
+        return "coefficients" if self._series is None else RESIDUAL
+
+    @property
+    def state_owner(self) -> object:
+        return self._series or self
+
+    def __getattr__(self, name: str) -> Any:
+        if self._series is None:
+            return None if name == "base" else super().__getattr__(name)
+        if name == "omega" and not self.learn_omega:
+            return self._series.omega
+        return parameter(self, RESIDUAL) if name == "coefficients" else super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._series is None:
+            if name == "base" and value is not None:
+                raise AttributeError("a plain series has no base; give base= to FourierActivation")
+        elif name == "omega" and not self.learn_omega:
+            self._series.omega = value
+            return
+        super().__setattr__(self._stored_name if name == "coefficients" else name, value)
+
+    def on(self: AnyFourier, base: str | nn.Module) -> AnyFourier:
+        """This residual series on another base: a new module that shares its parameters.
+
+        They stay shared through `to`, loading, and a copy or pickle of a model that holds both.
+        """
+        if self._series is None:
+            raise ValueError("only a residual curve can move; give base= to FourierActivation")
+        like = self.coefficients
+        base = bases.build(base, device=like.device, dtype=like.dtype)
+        twin = private.sharing_state(self)
+        twin.base = base
+        return twin
+
     def _starting_curve(self, init: Init, omega: float) -> Curve:
         if isinstance(init, str) or callable(init):
-            values = expand(init, self.harmonics, omega)
+            if self._series is None:
+                values = expand(init, self.harmonics, omega)
+            elif init == "gelu":  # the default
+                values = np.zeros(self._shape[-1])
+            else:
+                raise ValueError(
+                    f"with a base, init must be left out or hold coefficients, got {init!r}"
+                )
         elif isinstance(init, Tensor | np.ndarray | Sequence):
             values = finite_array("init", init)
         else:
@@ -150,8 +212,21 @@ class FourierActivation(Activation):
             else:
                 self.omega = self._start.omega
 
+    def is_one_functor(self) -> bool:
+        return self._series is None
+
     def bind(self) -> tuple[Op, Tensor]:
-        coefficients = parameter(self, "coefficients")
+        if not self.is_one_functor():
+            raise ValueError(f"a series on {self.base} is not one functor; call the module")
+        return self._bind_series()
+
+    def _composed(self, x: Tensor) -> Tensor:
+        op, table = self._bind_series()
+        series = activate(op, x, table)
+        return bases.called(parameter(self, "base"), x) + series
+
+    def _bind_series(self) -> tuple[Op, Tensor]:
+        coefficients = parameter(self, self._stored_name)
         check_shape("coefficients", coefficients, self._shape)
         return _bind(coefficients, self._shape, self.omega, self.axis)
 
@@ -175,15 +250,18 @@ class FourierActivation(Activation):
         frozen = super().freeze()
         if not self.coefficients.is_meta:
             frozen._start = Curve.of(frozen.coefficients, frozen.omega)
-        del frozen.omega
+        if frozen.learn_omega:
+            del frozen.omega
         frozen.learn_omega = False
         frozen.reset_parameters()
         return frozen
 
     def save(self, path: FilePath) -> None:
         """Write the curve as JSON. If that fails, a file already at `path` is left as it was."""
+        base = None if self.base is None else bases.described(self.base)
         try:
-            curve = Curve.of(full_value(self.coefficients), full_value(self.omega), self.axis)
+            coefficients, omega = full_value(self.coefficients), full_value(self.omega)
+            curve = Curve.of(coefficients, omega, self.axis, base=base)
         except ValueError as error:
             raise ValueError(f"cannot save the curve to {path}: {error}") from error
         write_curve(path, curve)
@@ -194,6 +272,7 @@ class FourierActivation(Activation):
         path: FilePath,
         *,
         name: str | None = None,
+        base: str | nn.Module | None = None,
         axis: int | None = None,
         learn_omega: bool = False,
         trainable: bool = True,
@@ -203,15 +282,21 @@ class FourierActivation(Activation):
         """The curve in a JSON file or a PyTorch checkpoint.
 
         `name` chooses a module, if a checkpoint holds different curves. `axis` and `dtype` default
-        to those that were saved.
+        to those that were saved, and so does a residual curve's `base`. A checkpoint does not name
+        the base, and a JSON file names only those of the catalogue that have no parameters.
         """
         curve = read_curve(path, name)
         axis = curve.axis if axis is None else axis
         dtype = torch.float64 if dtype is None and curve.double else dtype
         try:
+            if curve.base is None and base is not None:
+                raise ValueError("base= is for a residual curve, and this is a plain series")
+            if curve.base is not None and base is None:
+                base = bases.rebuilt(curve.base, device)
             return cls._of(
                 curve,
                 axis,
+                **({} if base is None else {"base": base}),  # which a subclass need not take
                 learn_omega=learn_omega,
                 trainable=trainable,
                 device=device,
@@ -258,7 +343,9 @@ class FourierActivation(Activation):
 
     def _adapt_state(self, state: dict[str, Any], prefix: str) -> float | None:
         """Rewrite the entries as this module's own. Returns the omega to keep as a float."""
-        coefficients, omega = prefix + "coefficients", prefix + "omega"
+        coefficients, omega = prefix + self._stored_name, prefix + "omega"
+        if coefficients not in state:
+            self._refuse_other_kind(state, prefix)
         like = self.coefficients
         if coefficients not in state and (curve := take_author_curve(state, prefix)):
             device = "cpu" if like.is_meta else like.device
@@ -282,6 +369,14 @@ class FourierActivation(Activation):
             state[coefficients] = state[coefficients].new_tensor(curve.coefficients)
             return curve.omega
         return checked_omega(frequency)
+
+    def _refuse_other_kind(self, state: dict[str, Any], prefix: str) -> None:
+        """Even where the load is not strict, which would take its omega and leave the rest."""
+        if self._series is None:
+            if prefix + RESIDUAL in state:
+                raise ValueError("it is a residual curve, and this module has no base")
+        elif prefix + "coefficients" in state or prefix + "a0" in state:
+            raise ValueError("it is a plain series, and this module adds its series to a base")
 
     def extra_repr(self) -> str:
         settings = [f"harmonics={self.harmonics}"]

@@ -110,6 +110,7 @@ def is_fusable(activation: Layer) -> TypeGuard[Activation]:
         isinstance(activation, Activation)
         and type(activation).forward in _ACTIVATION_FORWARDS
         and not is_intercepted(activation)
+        and activation.is_one_functor()
     )
 
 

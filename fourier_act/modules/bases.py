@@ -1,0 +1,85 @@
+"""The activation under a residual curve."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fourier_act.catalogue import CATALOGUE
+from fourier_act.contract.arguments import canonical, suggestion
+from fourier_act.contract.op import Op
+from fourier_act.curves.curve import Base
+from fourier_act.modules import catalogue
+from fourier_act.modules.layers import is_fusable, is_intercepted
+from fourier_act.modules.rational import RationalActivation
+
+NAMES = (*CATALOGUE, "raf")
+
+# Kept to notice a library that replaces one of them on the class.
+_FORWARDS = {kind: kind.forward for kind in (nn.GELU, nn.SiLU, nn.ReLU)}
+_GELU = {"none": Op("gelu"), "tanh": Op("gelu_tanh")}
+_SILU, _RELU = Op("silu"), Op("relu")
+
+
+def build(base: object, **arguments: Any) -> nn.Module:
+    """A module as it is, or the named activation with these arguments."""
+    if isinstance(base, nn.Module):
+        return base
+    if not isinstance(base, str):
+        raise TypeError(f"base must be the name of an activation or a module, got {base!r}")
+    name = canonical(base)
+    if name not in NAMES:
+        raise ValueError(
+            f"base is {base!r}, which is unknown.{suggestion(name, NAMES)} "
+            f"It must be a module, or one of {', '.join(NAMES)}."
+        )
+    kind = RationalActivation if name == "raf" else getattr(catalogue, CATALOGUE[name].class_name)
+    made: nn.Module = kind(**arguments)
+    return made
+
+
+def fixed_op(base: nn.Module) -> Op | None:
+    """The functor that a call of the base amounts to, if it is known and has no parameters."""
+    kind = type(base)
+    if kind in _FORWARDS:
+        if kind.forward is not _FORWARDS[kind] or is_intercepted(base):
+            return None
+        if isinstance(base, nn.GELU):
+            return _GELU.get(base.approximate)
+        return _SILU if kind is nn.SiLU else _RELU
+    definition = getattr(base, "definition", None)
+    if not is_fusable(base) or definition is None or definition.learnable or definition.noisy:
+        return None
+    return base.bind()[0]
+
+
+def called(base: nn.Module, x: Tensor) -> Tensor:
+    """base(x). The series keeps x for backward, so a base that may overwrite it gets a copy."""
+    kind = type(base)
+    is_torchs = kind.__module__ == "torch.nn.modules.activation" and not is_intercepted(base)
+    spares_input = is_fusable(base) or (is_torchs and not getattr(base, "inplace", False))
+    value = base(x if spares_input else x.clone())
+    if isinstance(value, Tensor) and not value.is_nested and value.shape != x.shape:
+        raise ValueError(
+            f"base must keep the shape of its input, {tuple(x.shape)}, got {tuple(value.shape)}"
+        )
+    converted: Tensor = value.to(x.dtype)  # autocast may have chosen another
+    return converted
+
+
+def described(base: nn.Module) -> Base:
+    """What a curve file says of the base. It holds no parameters, so only some can be rebuilt."""
+    op = fixed_op(base)
+    if op is None or op.rows or op.functor not in CATALOGUE:
+        return Base(type(base).__name__, None)
+    return Base(op.functor, dict(zip(CATALOGUE[op.functor].constants, op.constants, strict=True)))
+
+
+def rebuilt(base: Base, device: torch.device | str | None) -> nn.Module:
+    if base.arguments is None:
+        known = f"a {base.name}, which the file does not hold" if base.name else "not in the file"
+        raise ValueError(f"it is a residual curve, and its base is {known}; give it as base=")
+    definition = CATALOGUE.get(base.name)
+    if definition is None or not base.arguments.keys() <= set(definition.constants):
+        raise ValueError(f"its base, {base.name!r} with {base.arguments}, is not in the catalogue")
+    return build(base.name, **base.arguments, device=device)
