@@ -51,8 +51,8 @@ def get_activation(
     """The activation that a name, a mapping or a configuration object selects.
 
     `dim` is the number of channels on `axis`, by default the config's `ffn_hidden_size`. Learnable
-    parameters get one value for each; those of raf and fourier are always shared. `keys` are those
-    of `ffn_activation_config`, and override it.
+    parameters get one value for each; those of raf and fourier are shared unless their keys say
+    otherwise. `keys` are those of `ffn_activation_config`, and override it.
     """
     selection = select(config_or_name, keys)
     if dim is not None:

@@ -69,10 +69,11 @@ def _real(argument: Argument) -> tuple[Any, str]:
 
 
 def _pass_objects(value: object, validate: Callable[[object], object]) -> object:
-    """From Python a Fourier start may be a function or an array, which the module checks."""
+    """From Python a start or a base may be a callable or an array, which the module checks."""
     return value if callable(value) or isinstance(value, Tensor | np.ndarray) else validate(value)
 
 
+_BASES = [name for name in ELEMENTWISE_ACTIVATIONS if name not in ("maxout", "fourier")]
 _DEGREE = _number(int, ge=1, le=MAX_DEGREE)
 _FLAG = (bool, "true or false")
 _COUNT = (_number(int, ge=1), "an integer of at least 1")
@@ -106,6 +107,12 @@ TYPES: dict[str, tuple[Any, str]] = {
         f"a list of 3 to {2 * MAX_HARMONICS + 1} coefficients, or {_choice(CURVES)[1]}",
     ),
     "fourier_trainable": _FLAG,
+    "fourier_learn_omega": _FLAG,
+    "fourier_per_channel": _FLAG,
+    "fourier_base": (
+        Annotated[_choice(_BASES)[0], WrapValidator(_pass_objects)],
+        _choice(_BASES)[1],
+    ),
 }
 
 

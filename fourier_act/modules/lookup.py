@@ -1,6 +1,7 @@
 """Every name that selects an activation, with its class and its configuration keys."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -15,6 +16,8 @@ from fourier_act.modules.rational import RationalActivation
 
 # Each gated block's name, and the activation on its gate.
 GATES = {"swiglu": "silu", "geglu": "gelu", "reglu": "relu"}
+# Not a constructor's argument: `build` turns it into `channels` and `axis`.
+PER_CHANNEL = "per_channel"
 
 
 class Selectable(NamedTuple):
@@ -40,7 +43,7 @@ ENTRIES = {
     ),
     "fourier": Selectable(
         FourierActivation,
-        _prefixed("fourier", "harmonics", "omega", "init", "trainable"),
+        _prefixed("fourier", "harmonics", "omega", "init", "trainable", "learn_omega", PER_CHANNEL),
     ),
 }
 ALL_KEYS = tuple(dict.fromkeys(key for entry in ENTRIES.values() for key in entry.keys))
@@ -58,7 +61,15 @@ def entry_for(name: str) -> Selectable:
 def key_defaults(name: str) -> dict[str, object]:
     entry = entry_for(name)
     parameters = inspect.signature(entry.module).parameters
-    return {key: parameters[argument].default for key, argument in entry.keys.items()}
+    defaults = {PER_CHANNEL: False, **{each: parameters[each].default for each in parameters}}
+    return {key: defaults[argument] for key, argument in entry.keys.items()}
+
+
+def takes_channels(name: str, arguments: Mapping[str, Any]) -> bool:
+    """Whether, with these arguments to `build`, its parameters differ from channel to channel."""
+    if name in CATALOGUE:
+        return bool(CATALOGUE[name].learnable)
+    return bool(arguments.get(PER_CHANNEL))
 
 
 def checked_name(name: object, argument: str = "the activation") -> str:
@@ -77,13 +88,19 @@ def build(name: str, dim: int | None = None, axis: int = -1, **arguments: Any) -
     if name in GATES:
         raise ValueError(f"{name} is a gated block with projections; use get_ffn for it")
     if name == "maxout":
-        if dim is None:
-            raise ValueError(
-                "maxout needs its channel count: give dim, or ffn_hidden_size in the config"
-            )
         if axis != -1:
             raise ValueError(f"axis must be -1 for maxout, got {axis}")
-        arguments["dim"] = dim
-    elif name in CATALOGUE and CATALOGUE[name].learnable:
-        arguments.update(channels=dim, axis=axis)
+        arguments["dim"] = _needed(dim, name)
+    elif takes_channels(name, arguments):
+        channels = dim if name in CATALOGUE else _needed(dim, f"{name} with a curve per channel")
+        arguments.update(channels=channels, axis=axis)
+    arguments.pop(PER_CHANNEL, None)
     return ENTRIES[name].module(**arguments)
+
+
+def _needed(dim: int | None, what: str) -> int:
+    if dim is None:
+        raise ValueError(
+            f"{what} needs its channel count: give dim, or ffn_hidden_size in the config"
+        )
+    return dim

@@ -102,6 +102,17 @@ def test_the_keys_of_raf_maxout_and_fourier():
     assert not list(fourier.parameters())
 
 
+def test_a_fourier_curve_per_channel_and_a_learned_omega():
+    keys = {"fourier_per_channel": True, "fourier_learn_omega": True}
+    module = fa.get_activation("fourier", 4, axis=1, **keys)
+    assert (module.coefficients.shape, module.axis) == ((4, 5), 1)
+    assert module.omega.requires_grad
+    assert fa.get_ffn(config("fourier", **keys), 4, 6).act.channels == 6
+    assert fa.get_activation("fourier", 4, fourier_per_channel=False).channels is None
+    with pytest.raises(ValueError, match="needs its channel count"):
+        fa.get_activation("fourier", **keys)
+
+
 @pytest.mark.parametrize("start", [[0, 0, 1], torch.tensor([0.0, 0.0, 1.0]), torch.sin])
 def test_a_fourier_start_may_be_coefficients_or_a_function(start):
     module = fa.get_activation("fourier", fourier_harmonics=1, fourier_init=start)
