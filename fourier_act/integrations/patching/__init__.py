@@ -4,10 +4,11 @@ from typing import Any
 
 from torch import nn
 
-from fourier_act.config.selection import select
+from fourier_act.config.selection import Selection, select
 from fourier_act.contract.arguments import checked_flag
 from fourier_act.integrations.fusion.methods import fusions_of, set_fusions
 from fourier_act.integrations.fusion.stand_ins import REDIRECTS
+from fourier_act.integrations.patching.building import Wanted
 from fourier_act.integrations.patching.choice import Choice, Patterns
 from fourier_act.integrations.patching.fusing import fuse_mlps
 from fourier_act.integrations.patching.replacing import replace_activations
@@ -21,6 +22,7 @@ def patch(
     activation: object = None,
     share: bool = True,
     *,
+    residual: bool = False,
     recompute: bool = False,
     targets: Patterns = None,
     exclude: Patterns = None,
@@ -33,7 +35,9 @@ def patch(
         activation: None keeps the model's outputs, modules and state dict keys, and fuses its
             MLPs. A name, a configuration or a module replaces the feed-forward activations.
         share: Whether all blocks get one instance of fourier, raf or the given module. Other
-            names always give each block its own.
+            names, and per-channel curves, always give each block its own.
+        residual: With "fourier", keeps each activation and adds a series that starts at zero, so
+            that the model's outputs do not change.
         recompute: Whether the fused MLPs keep only their input for backward.
         targets: Path globs or classes. Only what they match is patched, and an activation that
             they match by itself is patched whatever it is for.
@@ -43,15 +47,22 @@ def patch(
             as a fit to the activation that they replace.
     """
     _check_model(model)
-    share = checked_flag("share", share)
+    share, residual = checked_flag("share", share), checked_flag("residual", residual)
     recompute, dry_run = checked_flag("recompute", recompute), checked_flag("dry_run", dry_run)
     choice = Choice(model, targets, exclude)
     if keys and (activation is None or isinstance(activation, nn.Module)):
         raise ValueError(f"{', '.join(keys)} can only be given with the name of an activation")
-    if activation is None:
+    wanted = None if activation is None else _wanted(activation, keys)
+    if residual and (not isinstance(wanted, Selection) or wanted.name != "fourier"):
+        raise ValueError(f'residual=True needs the activation "fourier", got {activation!r}')
+    if wanted is None:
         return fuse_mlps(choice, recompute, dry_run)
+    return replace_activations(choice, wanted, share, residual, recompute, dry_run)
+
+
+def _wanted(activation: object, keys: dict[str, Any]) -> Wanted:
     if isinstance(activation, nn.Module):
-        return replace_activations(choice, activation, share, recompute, dry_run)
+        return activation
     if callable(activation):
         raise TypeError(f"activation must be a name, a config or an instance, got {activation!r}")
     wanted = select(activation, keys)
@@ -59,8 +70,7 @@ def patch(
         raise ValueError(
             f"activation must be elementwise: {wanted.name} is a block with weights of its own"
         )
-    share = share and wanted.name in ("fourier", "raf")
-    return replace_activations(choice, wanted, share, recompute, dry_run)
+    return wanted
 
 
 def unpatch(model: nn.Module) -> None:

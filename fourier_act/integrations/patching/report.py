@@ -8,6 +8,7 @@ from torch import nn
 
 from fourier_act.integrations.fusion.shapes import LoneActivation, Mlp, find
 from fourier_act.integrations.inspection.projections import is_linear_convolution
+from fourier_act.integrations.inspection.residuals import is_residual
 from fourier_act.modules.layers import linear_parameters
 from fourier_act.modules.parameters import is_ours
 
@@ -77,5 +78,6 @@ def fusion_note(module: nn.Module, mlp: Mlp) -> str:
 
 def label(layer: Any) -> str:
     if isinstance(layer, nn.Module):
-        return f"{'fa.' * is_ours(layer)}{type(layer).__name__}({layer.extra_repr()})"
+        base = f", base={label(layer.base)}" if is_residual(layer) else ""
+        return f"{'fa.' * is_ours(layer)}{type(layer).__name__}({layer.extra_repr()}{base})"
     return str(getattr(getattr(layer, "func", layer), "__name__", layer))

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fourier_act.backends import use_backend
+from fourier_act.catalogue import CATALOGUE
 from fourier_act.contract.op import SCALED_BOUND
 from fourier_act.integrations.inspection.copies import quietly
 from fourier_act.integrations.inspection.sites import Site, placement
@@ -16,12 +17,13 @@ from fourier_act.integrations.inspection.traits import as_function
 from fourier_act.integrations.saving.recipes import recipe_of
 from fourier_act.modules import lookup
 from fourier_act.modules.base import Activation
-from fourier_act.modules.fourier import FourierActivation
+from fourier_act.modules.fourier import FourierActivation, fourier_coefficients
 from fourier_act.modules.parameters import is_ours
 from fourier_act.modules.rational import TARGETS, VERSIONS, RationalActivation
 from fourier_act.ops.distributed import assign, full_value, ordinary_copy
 
 Function = Callable[[Tensor], Tensor]
+Channels = tuple[int, int] | None  # their number and axis, where they are known
 # The argument that says how each kind of curve starts.
 _START = {"fourier": "init", "raf": "approx_func"}
 # What reset_parameters returns to, for a rational that was fitted to a curve that it cannot name.
@@ -31,13 +33,18 @@ _NEARLY_ZERO = 1e-20
 
 
 def fresh(
-    name: str, arguments: dict[str, Any], sites: list[Site], channels: tuple[int, int] | None
+    name: str, arguments: dict[str, Any], sites: list[Site], channels: Channels
 ) -> tuple[nn.Module, str]:
     """The activation for these sites, and a note on how well it fits theirs."""
     width, axis = channels or (None, -1)
+    path = sites[0].path
+    if name == "maxout" and (width is None or axis != -1):
+        raise ValueError(f"maxout needs a known width on the last axis; {path} has none")
+    if name in CATALOGUE and CATALOGUE[name].centering and axis != -1:
+        raise ValueError(f"{name} needs its channels on the last axis; {path} has not")
     device, dtype = placement(sites[0].modules)
-    options = {"device": device, "dtype": dtype, **arguments}
-    if name not in _START or _START[name] in arguments:
+    options = {"device": device, "dtype": dtype, **_with_channels(arguments, channels)}
+    if name not in _START or _START[name] in arguments or "base" in arguments:
         new = lookup.build(name, width, axis, **options)
         if name == "prelu" and not arguments and type(old := sites[0].layer) is nn.PReLU:
             _copy_slopes(old, new)
@@ -56,11 +63,27 @@ def fresh(
     return new, _error_note(new, curve)
 
 
-def continued(name: str, arguments: dict[str, Any], old: Any) -> tuple[nn.Module, str]:
+def _with_channels(arguments: dict[str, Any], channels: Channels) -> dict[str, Any]:
+    """`per_channel` as the constructor's arguments. A place of unknown width gets one curve."""
+    options = dict(arguments)
+    if "per_channel" in options:
+        per_channel = options.pop("per_channel") and channels
+        options["channels"], options["axis"] = per_channel or (None, -1)
+    return options
+
+
+def continued(
+    name: str, arguments: dict[str, Any], old: Any, channels: Channels
+) -> tuple[nn.Module, str]:
     """An activation of the same class with these arguments, which keeps what has been learned."""
     before = recipe_of(old)["arguments"]
     like = next(iter(old.state_dict().values()), torch.empty(0))
-    options = {**before, **arguments, "device": like.device, "dtype": like.dtype}
+    options = {
+        **before,
+        **_with_channels(arguments, channels),
+        "device": like.device,
+        "dtype": like.dtype,
+    }
     if name == "fourier" and "init" not in arguments:
         return _continued_series(old, before, options)
     new = type(old)(**options)
@@ -83,16 +106,20 @@ def _continued_series(
 ) -> tuple[nn.Module, str]:
     if all(options[key] == value for key, value in before.items()):
         return old, ""
+    if old.channels and options["channels"] != old.channels:
+        raise ValueError("fourier_per_channel cannot be turned off: the channels' curves differ")
     if old.coefficients.is_meta:
-        now = FourierActivation(**{**before, "device": "cpu"}).freeze()
+        now = FourierActivation(**{**before, "base": old.base, "device": "cpu"}).freeze()
     else:
         now = old.freeze()
     options["learn_omega"] = options["learn_omega"] and options["trainable"]
     if options["omega"] != before["omega"]:
         if old.channels:
             raise ValueError("fourier_omega cannot change for a curve with channels: pass a module")
-        new = _fitted("fourier", options, curve := _curve_of(now))
-        return new, _error_note(new, curve)
+        series = _curve_of(FourierActivation(now.harmonics, now.omega, now.coefficients))
+        start = fourier_coefficients(series, options["harmonics"], options["omega"])  # type: ignore[arg-type]
+        new = FourierActivation(**{**options, "init": start})
+        return new, _error_note(new, _curve_of(now))
     added = options["harmonics"] - old.harmonics  # Padding by less than 0 cuts off.
     parts = now.a0.unsqueeze(-1), F.pad(now.a, (0, added)), F.pad(now.b, (0, added))
     new = FourierActivation(**{**options, "omega": now.omega, "init": torch.cat(parts, -1).cpu()})
@@ -145,7 +172,7 @@ def _curve_of(layer: Any) -> Function | None:
     elif isinstance(layer, Activation) and not any(t.is_meta for t in layer.state_dict().values()):
         function = ordinary_copy(layer).to("cpu", torch.float64).eval()
         width, function.axis = getattr(layer, "channels", None) or 1, -1  # type: ignore[assignment]
-        if function.bind()[0].rows:
+        if function.is_one_functor() and function.bind()[0].rows:
             return None
     else:
         return None

@@ -13,9 +13,11 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from fourier_act.integrations.inspection.residuals import Sharing, owner_of_state
 from fourier_act.integrations.inspection.sites import Site, install, placement, site_at
-from fourier_act.integrations.saving.places import BUILT, Replacement, new_activations
-from fourier_act.integrations.saving.recipes import CUSTOM, build, recipe_of
+from fourier_act.integrations.inspection.tracing import attributes
+from fourier_act.integrations.saving.places import BUILT, Replacement, new_activations, places_in
+from fourier_act.integrations.saving.recipes import CUSTOM, build, recipe_of, recipes_for
 from fourier_act.integrations.saving.record import RECORD, watch_configs
 from fourier_act.modules.base import same_values
 from fourier_act.modules.maxout import Maxout
@@ -39,8 +41,9 @@ def add_to_adapter(model: Model, adapter_name: str | None = None) -> Model:
         raise ValueError(
             "model has no learnable activation: call fourier_act.patch on the base model first"
         )
+    sharing = Sharing()
     for curve, sites in curves.items():
-        _add(model, adapter, curve, sites)
+        _add(model, adapter, curve, sites, sharing)
     record_in_configs(model)
     return model
 
@@ -49,16 +52,19 @@ def adopt_trained_curves(model: Any) -> None:
     """Give the active adapter each new curve that trains outside it, and would not be saved."""
     if not has_adapters(model):
         return
-    new = new_activations(_base(model))
+    new, sharing, copies = new_activations(_base(model)), Sharing(), dict[int, Any]()
     for curve, sites in _learnable(_base(model)).items():
         trains = any(each.requires_grad for each in curve.parameters())
         if curve in new and trains and not any(is_adapted(site.layer) for site in sites):
-            adapter, original = _active(model)[0], copy.deepcopy(curve).requires_grad_(False)
+            adapter, original = (
+                _active(model)[0],
+                copy.deepcopy(curve, copies).requires_grad_(False),
+            )
             for site in sites:
                 site.layer = original
                 install(site.owner, site.name, original)
             # The adapter gets the curve itself, which an optimiser may hold.
-            _add(model, adapter, original, sites, curve)
+            _add(model, adapter, original, sites, sharing, curve)
             curve.requires_grad_(True)
 
 
@@ -105,20 +111,25 @@ def _learnable(base: nn.Module) -> dict[nn.Module, list[Site]]:
     """The places of each activation that has parameters, whether or not PEFT has wrapped it."""
     places: dict[nn.Module, list[Site]] = {}
     new = new_activations(base)
-    for path, module in base.named_modules(remove_duplicate=False):
-        inner: Any = module.original_module if is_adapted(module) else module
-        names = [name for name in path.split(".") if name != "base_layer"]
-        is_copy = not {"original_module", "modules_to_save"}.isdisjoint(names)
-        if (is_ours(inner) or inner in new) and list(inner.parameters()) and not is_copy:
-            site = site_at(base, ".".join(names))
-            assert site is not None
-            site.layer = module
-            places.setdefault(inner, []).append(site)
+    for names, owner in places_in(base):
+        for name, module in attributes(owner):
+            inner = module.original_module if is_adapted(module) else module
+            is_new = is_ours(inner) or (inner in new and isinstance(inner, nn.Module))
+            if is_new and list(inner.parameters()):
+                site = site_at(base, ".".join([*names, name]))
+                assert site is not None
+                site.layer = module
+                places.setdefault(inner, []).append(site)
     return places
 
 
 def _add(
-    model: Any, adapter: str, original: nn.Module, sites: list[Site], own: nn.Module | None = None
+    model: Any,
+    adapter: str,
+    original: nn.Module,
+    sites: list[Site],
+    sharing: Sharing,
+    own: nn.Module | None = None,
 ) -> None:
     """One copy of the curve for the adapter, in all of its places."""
     from peft.utils import ModulesToSaveWrapper
@@ -129,6 +140,7 @@ def _add(
     copies = [holder[adapter] for holder in holders if adapter in holder]
     _check_alike(copies, sites[0].path)
     own = own or next(iter(copies), None) or copy.deepcopy(original)
+    own = sharing.joined(own, owner_of_state(original))
     for site in sites:
         wrapper = site.layer
         if not is_adapted(wrapper):
@@ -155,16 +167,16 @@ def _check_alike(copies: list[nn.Module], path: str) -> None:
 def record_in_configs(model: Any) -> None:
     """Make each adapter's config, when it is saved, say what the base model holds now."""
     base = _base(model)
+    new = new_activations(base)
     for adapter, config in list(model.peft_config.items()):
-        recipes = []
-        for module, paths in new_activations(base).items():
-            recipes.append({**recipe_of(module), "at": paths})
-            held = getattr(site_at(base, paths[0]), "layer", None)
+        recipes = recipes_for(new)
+        for module, recipe in zip(new, recipes, strict=True):
+            held = getattr(site_at(base, recipe["at"][0]), "layer", None)
             is_its_own = is_adapted(held) and adapter in held.modules_to_save  # type: ignore[union-attr]
             # A maxout's matrices are weights of the base model, as all its others are.
             if isinstance(module, nn.Module) and not (is_its_own or isinstance(module, Maxout)):
                 state = module.state_dict().items()
-                recipes[-1]["state"] = {name: full_value(each).tolist() for name, each in state}
+                recipe["state"] = {name: full_value(each).tolist() for name, each in state}
         if recipes or "to_dict" in vars(config):
             config = model.peft_config[adapter] = copy.copy(config)
             config.to_dict = partial(_with_record, config, recipes)
@@ -197,6 +209,7 @@ def apply_record(model: Any, recipes: list[dict[str, Any]], source: str) -> None
     """Patch the base model as it was when the adapter was saved, unless it is so already."""
     base = _base(model)
     new, modules, states = new_activations(base), dict[Site, nn.Module](), []
+    sharing = Sharing()
     for recipe in recipes:
         made = None
         for path in recipe["at"]:
@@ -205,8 +218,8 @@ def apply_record(model: Any, recipes: list[dict[str, Any]], source: str) -> None
                 raise ValueError(f"{source} has an activation at {path}, where the model has none")
             held = site.layer.original_module if is_adapted(site.layer) else site.layer
             if not (held in new or is_ours(held) or has_adapters(model)):
-                held = made = made or build(recipe).to(*placement(site.modules))
-                modules[site] = made
+                made = made or build(recipe, held).to(*placement(site.modules))
+                held = made = modules[site] = sharing.joined(made, recipe.get("series"))
             elif _settings(recipe_of(held)) != _settings(recipe):
                 raise ValueError(
                     f"{source} was trained with {_settings(recipe)} at {path}, where the model has "
@@ -229,6 +242,8 @@ def apply_record(model: Any, recipes: list[dict[str, Any]], source: str) -> None
 def _settings(recipe: dict[str, Any]) -> dict[str, Any]:
     """As JSON returns them, less the starting curve, which the adapter's replaces."""
     settings = {**recipe.get("arguments", {}), "name": recipe["name"]}
+    if "base" in recipe:
+        settings["base"] = _settings(recipe["base"])
     if recipe["name"] == CUSTOM:
         settings["class"] = recipe["class"]
     kept = {key: value for key, value in settings.items() if key not in ("init", "approx_func")}

@@ -1,5 +1,6 @@
 """Puts new activations into a model, and tells later which ones its class would not build."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -60,6 +61,14 @@ def _description(layer: Any) -> str:
     return repr(layer) if isinstance(layer, nn.Module) else "a function"
 
 
+def places_in(module: nn.Module, *names: str) -> Iterator[tuple[tuple[str, ...], nn.Module]]:
+    """The modules that may hold an activation, with their paths in the model without PEFT."""
+    yield names, module
+    for name, child in attributes(module):
+        if isinstance(child, nn.Module) and not (is_ours(child) or is_adapted(child)):
+            yield from places_in(child, *names, *([] if name == "base_layer" else [name]))
+
+
 def new_activations(model: nn.Module) -> dict[Any, list[str]]:
     """The paths of each activation that `patch`, or the user after it, has put into the model.
 
@@ -67,10 +76,7 @@ def new_activations(model: nn.Module) -> dict[Any, list[str]]:
     """
     builds_none = type(model).__module__.startswith(("transformers.", "diffusers."))
     found: dict[Any, list[str]] = {}
-    for path, owner in model.named_modules(remove_duplicate=False):
-        names = [name for name in path.split(".") if name not in ("", "base_layer")]
-        if is_adapted(owner) or {"original_module", "modules_to_save"} & set(names):
-            continue
+    for names, owner in places_in(model):
         built = vars(owner).get(BUILT, {})
         for name, held in attributes(owner):
             layer = held.original_module if is_adapted(held) else held

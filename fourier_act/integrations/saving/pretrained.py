@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fourier_act.integrations.inspection.copies import quietly
+from fourier_act.integrations.inspection.residuals import Sharing
 from fourier_act.integrations.inspection.sites import Site, install, placement, site_at
 from fourier_act.integrations.saving.places import Replacement
 from fourier_act.integrations.saving.recipes import build
@@ -54,8 +55,9 @@ def load_recorded(
     # `ignore_mismatched_sizes` leaves an entry of another shape as unfilled as a missing one.
     reshaped = (each if isinstance(each, str) else each[0] for each in info["mismatched_keys"])
     missing = {*info["missing_keys"], *reshaped}
+    sharing = Sharing()
     for recipe, sites in groups:
-        _fill(recipe, sites, missing, path)
+        _fill(recipe, sites, missing, path, sharing)
         _check_all_used(model, sites, info["unexpected_keys"], path)
     watch_configs(model)
     return (model, info) if options.get("output_loading_info") else model
@@ -79,14 +81,15 @@ def _reserve(model: Any, root: str, record: dict[str, Any]) -> list[Group]:
             spellings = (saved, saved.removeprefix(base), f"{model.base_model_prefix}.{saved}")
             sites += [site for each in spellings if (site := site_at(model, root + each))][:1]
         if sites:
-            groups.append((recipe, sites))
+            # Each tower of a model numbers its own series.
+            groups.append(({**recipe, "series": (root, recipe.get("series"))}, sites))
     if not groups:
         raise ValueError(
             f"{type(model).__name__} has none of the saved activations' places, "
             f"such as {record['activations'][0]['at'][0]}"
         )
     with quietly():
-        built = [(build(recipe), sites) for recipe, sites in groups]
+        built = [(build(recipe, sites[0].layer), sites) for recipe, sites in groups]
     modules = {site: module for module, sites in built for site in sites}
     Replacement(model, modules).apply()
     for site, module in modules.items():
@@ -94,7 +97,9 @@ def _reserve(model: Any, root: str, record: dict[str, Any]) -> list[Group]:
     return groups
 
 
-def _fill(recipe: dict[str, Any], sites: list[Site], missing: set[str], source: Any) -> None:
+def _fill(
+    recipe: dict[str, Any], sites: list[Site], missing: set[str], source: Any, sharing: Sharing
+) -> None:
     states = {site: _received(getattr(site.owner, site.name)) for site in sites}
     whole = [s for s in sites if missing.isdisjoint(f"{s.path}.{name}" for name in states[s])]
     if not whole:
@@ -107,13 +112,14 @@ def _fill(recipe: dict[str, Any], sites: list[Site], missing: set[str], source: 
                 "which share one"
             )
     with quietly():
-        module = build(recipe)
-    module.load_state_dict(first)
+        module = build(recipe, sites[0].layer)
+    module.load_state_dict(first, assign=True)  # A base of the model's own has no memory yet.
     on_device: dict[torch.device, nn.Module] = {}
     for site in sites:
         device, dtype = placement(site.modules)
         if device not in on_device:
-            on_device[device] = copy.deepcopy(module).to(device, dtype)
+            placed = copy.deepcopy(module).to(device, dtype)
+            on_device[device] = sharing.joined(placed, (recipe["series"], device))
         install(site.owner, site.name, on_device[device])
     if len(on_device) > 1:
         warnings.warn("a shared curve has one copy on each device; they train apart", stacklevel=4)

@@ -7,15 +7,27 @@ from typing import Any
 
 from torch import nn
 
+from fourier_act.integrations.inspection.residuals import as_module, is_residual, owner_of_state
 from fourier_act.integrations.inspection.traits import traits_of
 from fourier_act.modules.elementwise import Elementwise
 from fourier_act.modules.fourier import FourierActivation
 from fourier_act.modules.lookup import ENTRIES
 
 CUSTOM = "custom"
-_NOT_SAVED = ("device", "dtype", "inplace")
+RESIDUAL = "residual"  # Not "fourier", which release 0.1 would build without its base.
+_NOT_SAVED = ("device", "dtype", "inplace", "base")
 # The module that a loader was given, for a recipe of a class from outside the catalogue.
 given_activation: ContextVar[nn.Module | None] = ContextVar("given_activation", default=None)
+
+
+def recipes_for(places: dict[Any, list[str]]) -> list[dict[str, Any]]:
+    """For these activations at these paths. Residual curves of one series have the same number."""
+    series = list(map(owner_of_state, places))
+    return [
+        {**recipe_of(module), "at": paths}
+        | ({"series": series.index(module.state_owner)} if is_residual(module) else {})
+        for module, paths in places.items()
+    ]
 
 
 def recipe_of(module: Any) -> dict[str, Any]:
@@ -34,12 +46,24 @@ def recipe_of(module: Any) -> dict[str, Any]:
         values.update(module._start)
     parameters = inspect.signature(type(module)).parameters
     arguments = {key: values[key] for key in parameters if key in values and key not in _NOT_SAVED}
-    return {"name": name, "arguments": arguments}
+    if not is_residual(module):
+        return {"name": name, "arguments": arguments}
+    base = recipe_of(module.base)
+    if base["name"] == CUSTOM:
+        base["repr"] = repr(module.base)
+    return {"name": RESIDUAL, "arguments": arguments, "base": base}
 
 
-def build(recipe: dict[str, Any]) -> nn.Module:
-    """No class is ever imported by a name from a file: one of the user's own has to be given."""
+def build(recipe: dict[str, Any], old: Any) -> nn.Module:
+    """No class is ever imported by a name from a file: one of the user's own has to be given.
+
+    `old` is what the model's class builds in that place, which may be a residual curve's base.
+    """
     name, given = recipe["name"], given_activation.get()
+    if name == RESIDUAL:
+        return FourierActivation(**recipe["arguments"], base=build(recipe["base"], old))
+    if name == CUSTOM and recipe.get("repr") == repr(as_module(old)):
+        return copy.deepcopy(as_module(old))
     if name == CUSTOM:
         if not isinstance(given, nn.Module):
             raise ValueError(

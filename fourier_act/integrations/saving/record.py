@@ -15,7 +15,7 @@ from torch import nn
 
 from fourier_act.integrations.inspection.sites import site_at
 from fourier_act.integrations.saving.places import new_activations, note_replaced
-from fourier_act.integrations.saving.recipes import recipe_of
+from fourier_act.integrations.saving.recipes import recipes_for
 from fourier_act.integrations.versions import require
 
 RECORD = "fourier_act"
@@ -70,7 +70,7 @@ def recorded_config(model: Any) -> Any:
 def _mark(config: Any, model: Any, others: set[int]) -> bool:
     from transformers.activations import ACT2FN
 
-    recipes = [{**recipe_of(each), "at": at} for each, at in new_activations(model).items()]
+    recipes = recipes_for(new_activations(model))
     if not recipes:
         return False
     require("transformers", "saving a model with new activations")

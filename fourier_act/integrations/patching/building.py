@@ -1,0 +1,133 @@
+"""The module that each chosen place gets: shared or its own, new or going on from what is there."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+from fourier_act.config.selection import Selection
+from fourier_act.integrations.inspection.residuals import as_module, is_residual, owner_of_state
+from fourier_act.integrations.inspection.roles import Role
+from fourier_act.integrations.inspection.sites import Site, placement
+from fourier_act.integrations.patching.starts import continued, fresh
+from fourier_act.modules import bases
+from fourier_act.modules.base import same_values
+from fourier_act.modules.lookup import ENTRIES
+
+Wanted = Selection | nn.Module
+Built = dict[Site, tuple[nn.Module, str]]  # each new activation, and a note on how it starts
+
+# For each block's copy of a given module, that module.
+_originals: "WeakKeyDictionary[nn.Module, nn.Module]" = WeakKeyDictionary()
+
+
+def build_activations(
+    roles: dict[Site, Role], wanted: Wanted, share: bool, residual: bool
+) -> Built:
+    if isinstance(wanted, nn.Module):
+        return _given(list(roles), wanted, share)
+    name = wanted.name
+    arguments = {ENTRIES[name].keys[key]: value for key, value in wanted.keys.items()}
+    if name == "fourier":
+        starts_again = isinstance(arguments.get("init"), str)
+        goes_on = any(is_residual(site.layer) for site in roles) and not starts_again
+        if residual or goes_on or "base" in arguments:
+            return _residual(roles, arguments, share)
+    return _named(roles, name, arguments, share)
+
+
+def _given(sites: list[Site], given: nn.Module, share: bool) -> Built:
+    if share:
+        _check_one_device(sites)
+        return dict.fromkeys(sites, (given, ""))
+    built: Built = {}
+    for site in sites:
+        new = site.layer
+        is_a_copy = isinstance(new, nn.Module) and _originals.get(new) is given
+        if not is_a_copy or _is_taken(new, built):
+            new = copy.deepcopy(new if is_a_copy else given).to(placement(site.modules).device)
+            _originals[new] = given
+        built[site] = new, ""
+    return built
+
+
+def _named(roles: dict[Site, Role], name: str, arguments: dict[str, Any], share: bool) -> Built:
+    named = [site for site in roles if type(site.layer) is ENTRIES[name].module]
+    if share and name in ("fourier", "raf") and not arguments.get("per_channel"):
+        _check_one_device(list(roles))
+        # Curves that have learned different things stay apart.
+        kept: dict[nn.Module, tuple[nn.Module, str]] = {}
+        for old in dict.fromkeys(site.layer for site in named):
+            alike = [new for other, new in kept.items() if _may_be_one(old, other)]
+            kept[old] = alike[0] if alike else continued(name, arguments, old, None)
+        shared = next(iter(kept.values()), None) or fresh(name, arguments, list(roles), None)
+        return {site: kept.get(site.layer, shared) for site in roles}
+    built: Built = {}
+    for site, role in roles.items():
+        new, note = (
+            continued(name, arguments, site.layer, role.channels)
+            if site in named
+            else fresh(name, arguments, [site], role.channels)
+        )
+        # A curve that was shared until now goes on from what it has learned.
+        built[site] = copy.deepcopy(new) if _is_taken(new, built) else new, note
+    return built
+
+
+def _residual(roles: dict[Site, Role], arguments: dict[str, Any], share: bool) -> Built:
+    """Builds the series as if nothing were under them, and then puts each on its place's base."""
+    alone = {
+        site.layer.state_owner: site.layer.on(nn.Identity())
+        for site in roles
+        if is_residual(site.layer)
+    }
+    bare = {site: replace(site, layer=alone.get(owner_of_state(site.layer))) for site in roles}
+    options = {**arguments, "base": nn.Identity()}
+    series = _named({bare[site]: role for site, role in roles.items()}, "fourier", options, share)
+
+    built: Built = {}
+    placed: dict[tuple[object, object], nn.Module] = {}
+    for site in roles:
+        curve, note = series[bare[site]]
+        assert is_residual(curve)
+        base = _base_of(site, arguments.get("base"))
+        # Places with the same series and the same base get the same module.
+        key = curve.state_owner, base if bases.fixed_op(base) is None else repr(base)
+        if owner_of_state(site.layer) is curve.state_owner and site.layer.base is base:
+            placed[key] = site.layer
+        elif key not in placed:
+            is_taken = any(base is other for _, other in placed)
+            placed[key] = curve.on(copy.deepcopy(base) if is_taken else base)
+        built[site] = placed[key], note
+    return built
+
+
+def _base_of(site: Site, name: str | None) -> nn.Module:
+    """Our equal of the place's activation, if there is one, as that and the series are one kernel."""
+    old = site.layer.base if is_residual(site.layer) else as_module(site.layer)
+    if name is not None:
+        device, dtype = placement(site.modules)
+        named = bases.build(name, device=device, dtype=dtype)
+        return old if repr(named) == repr(old) else named  # type: ignore[return-value]
+    formula = site.traits.formula
+    return formula.module() if formula and site.traits.exact else old  # type: ignore[return-value]
+
+
+def _is_taken(module: nn.Module, built: Built) -> bool:
+    return any(module is other for other, _ in built.values())
+
+
+def _check_one_device(sites: list[Site]) -> None:
+    if len(devices := {str(placement(site.modules).device) for site in sites}) > 1:
+        raise ValueError(f"share must be False for blocks on several devices: {sorted(devices)}")
+
+
+def _may_be_one(one: nn.Module, other: nn.Module) -> bool:
+    """Each block's channels are its own, even while their curves are still equal."""
+    if getattr(one, "channels", None):
+        return False
+    ours, theirs = one.state_dict(), other.state_dict()
+    is_alike = repr(one) == repr(other) and ours.keys() == theirs.keys()
+    return is_alike and all(same_values(ours[name], theirs[name]) for name in ours)

@@ -1,0 +1,153 @@
+"""A residual patch changes no output, learns from the first step, and is stored with its sharing."""
+
+import copy
+
+import peft
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from support import census, zoo
+from support.zoo import as_if_trained, build, logits, patched
+from torch import nn
+from torch.testing import assert_close
+
+import fourier_act as fa
+
+X = torch.randn(5, 4, generator=torch.Generator().manual_seed(0))
+KINDS = {"shared": {}, "per block": {"share": False}, "per channel": {"fourier_per_channel": True}}
+
+
+def series_of(model):
+    named = model.named_parameters()
+    return [each for name, each in named if name.endswith("coefficients") and each.requires_grad]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", zoo.MODELS)
+def test_outputs_stay_and_every_series_learns(name, kind):
+    model, x = build(name)
+    expected = logits(model, x)
+    places = len(fa.patch(model, "fourier", residual=True, **KINDS[kind]).replaced)
+    found = logits(model, x)
+    assert_close(found, expected, rtol=0, atol=1e-5 * expected.abs().max().item())
+    assert len(series := fa.activation_parameters(model)) == (1 if kind == "shared" else places)
+    assert all(each.dim() == 1 + (kind == "per channel") for each in series)
+    assert all(each.any() for each in torch.autograd.grad(found.sin().sum(), series))
+
+
+class Bases(nn.Sequential):
+    def __init__(self):
+        activations = nn.ReLU(), nn.ReLU(), nn.SiLU(), nn.PReLU(), nn.Softshrink()
+        pairs = ((nn.Linear(4, 4), activation) for activation in activations)
+        super().__init__(*(layer for pair in pairs for layer in pair), nn.Linear(4, 4))
+
+
+def test_one_series_sits_on_each_places_own_base():
+    original = Bases()
+    model = copy.deepcopy(original)
+    slope = model[7].weight
+    report = fa.patch(model, "fourier", residual=True)
+    assert "base=fa.SiLU()), shared" in report.replaced[2].outcome
+    assert model[1] is model[3] is not model[5]
+    assert model[7].base.weight is slope
+    (coefficients,) = series_of(model)
+    nn.init.normal_(coefficients)
+    expected = X
+    for layer in original:
+        is_linear = isinstance(layer, nn.Linear)
+        series = 0 if is_linear else fa.functional.fourier(expected, coefficients, model[1].omega)
+        expected = layer(expected) + series
+    assert_close(model(X), expected)
+
+
+@pytest.mark.parametrize(
+    ("keys", "count"),
+    [
+        ({"residual": True}, 1),
+        ({"fourier_harmonics": 9}, 1),
+        ({"fourier_trainable": False}, 0),
+        ({"share": False}, 5),
+        ({"fourier_per_channel": True}, 5),
+        ({"fourier_learn_omega": True}, 1),
+    ],
+    ids=str,
+)
+def test_patching_again_keeps_the_bases_and_what_was_learned(keys, count):
+    fa.patch(model := Bases(), "fourier", residual=True)
+    expected = as_if_trained(model)(X)
+    report = fa.patch(model, "fourier", **keys)
+    assert bool(report.replaced) == ("residual" not in keys)
+    assert_close(model(X), expected)
+    assert len(series_of(model)) == count
+    assert not fa.patch(model, "fourier", **keys).replaced
+
+
+def test_a_learned_activation_can_be_the_base_and_a_key_can_name_one():
+    fa.patch(model := Bases(), "fourier")
+    expected = as_if_trained(model)(X)
+    fa.patch(model, "fourier", share=False, residual=True)
+    assert_close(model(X), expected)
+    fa.patch(model := Bases(), "fourier", fourier_base="mish")
+    assert_close(model[9](X), F.mish(X))
+
+
+@pytest.mark.parametrize("activation", [None, "raf", fa.FourierActivation()])
+def test_only_a_fourier_series_is_residual(activation):
+    with pytest.raises(ValueError, match='needs the activation "fourier"'):
+        fa.patch(Bases(), activation, residual=True)
+
+
+def on_two_bases(**options):
+    model, x = build("llama")
+    model.model.layers[1].mlp.act_fn = nn.ReLU()
+    fa.patch(model, "fourier", residual=True, **options)
+    return as_if_trained(model), x
+
+
+def on_its_own_base(**options):
+    """Apertus's activation has parameters and buffers."""
+    model = census.build("transformers", "apertus")[0].float()
+    fa.patch(model, "fourier", residual=True, **options)
+    return as_if_trained(model), census.TOKENS
+
+
+def on_bloom(**options):
+    return patched("bloom", residual=True, **options)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("make", [on_two_bases, on_its_own_base, on_bloom])
+def test_a_folder_brings_back_the_bases_the_series_and_their_sharing(tmp_path, make, kind):
+    model, x = make(**KINDS[kind])
+    model.save_pretrained(tmp_path)
+    loaded = fa.from_pretrained(type(model), tmp_path)
+    assert_close(logits(loaded, x), logits(model, x))
+    assert_close(series_of(loaded), series_of(model), rtol=0, atol=0)
+    assert len(series_of(loaded)) == (1 if kind == "shared" else 2)
+
+
+@pytest.mark.parametrize("order", ["added", "patched after", "frozen"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_adapter_brings_them_back_too(tmp_path, kind, order):
+    def base():
+        model, _ = build("llama")
+        model.model.layers[1].mlp.act_fn = transformers.activations.ACT2FN["laplace"]
+        return model
+
+    model, x, lora = base(), zoo.TOKENS, peft.LoraConfig(init_lora_weights=False)
+    if order == "patched after":
+        model = peft.get_peft_model(model, lora)
+    fa.patch(model, "fourier", residual=True, **KINDS[kind])
+    if order != "patched after":
+        model = peft.get_peft_model(model, lora)
+    if order == "added":
+        fa.add_to_adapter(model)
+    as_if_trained(model).save_pretrained(tmp_path)
+    count = 0 if order == "frozen" else 1 if kind == "shared" else 2
+    loaded = fa.load_adapter(base(), tmp_path, is_trainable=True)
+    assert len(series_of(loaded)) == len(series_of(model)) == count
+    assert_close(logits(loaded, x), logits(model, x))
+    merged = loaded.merge_and_unload()
+    assert len(fa.activation_parameters(merged)) == (1 if kind == "shared" else 2)
+    assert_close(logits(merged, x), logits(model, x), rtol=1e-4, atol=1e-4)
