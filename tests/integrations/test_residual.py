@@ -1,4 +1,4 @@
-"""A residual patch changes no output, learns from the first step, and is stored with its sharing."""
+"""A residual patch changes no output, learns at once, and is stored with its sharing."""
 
 import copy
 
@@ -27,6 +27,9 @@ def series_of(model):
 @pytest.mark.parametrize("name", zoo.MODELS)
 def test_outputs_stay_and_every_series_learns(name, kind):
     model, x = build(name)
+    if name == "resnet":  # Each block's last norm starts at zero, and lets no gradient through.
+        for norm in (each for each in model.modules() if isinstance(each, nn.BatchNorm2d)):
+            nn.init.ones_(norm.weight)
     expected = logits(model, x)
     places = len(fa.patch(model, "fourier", residual=True, **KINDS[kind]).replaced)
     found = logits(model, x)

@@ -105,7 +105,7 @@ def _residual(roles: dict[Site, Role], arguments: dict[str, Any], share: bool) -
 
 
 def _base_of(site: Site, name: str | None) -> nn.Module:
-    """Our equal of the place's activation, if there is one, as that and the series are one kernel."""
+    """Our equal of the place's activation, if there is one: with the series, it is one kernel."""
     old = site.layer.base if is_residual(site.layer) else as_module(site.layer)
     if name is not None:
         device, dtype = placement(site.modules)
