@@ -1,5 +1,8 @@
 """Checks a call, and sends it to a fused backend or to the plain formula."""
 
+import threading
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -15,6 +18,15 @@ from fourier_act.ops.activate import apply
 from fourier_act.ops.dispatch import PLAIN
 from fourier_act.ops.distributed import is_distributed
 from fourier_act.ops.distributed.local_shards import refuse_misread_shard
+
+
+class _Observer(threading.local):
+    """If set, it is told the result and the arguments of each kernel call that autograd records."""
+
+    note: Callable[..., None] | None = None
+
+
+observer = _Observer()
 
 
 def activate(
@@ -113,6 +125,8 @@ def _run(
         refuse_misread_shard(op, x, table)
     if requires_grad and backend is not PLAIN and torch.is_grad_enabled():
         output: Tensor = apply(x, table, up, seed, (backend, op))
+        if observer.note:
+            observer.note(output, op, x, table, up, seed)
         return output
     return backend.forward(op, x, table, up, seed)
 
