@@ -16,6 +16,8 @@ from fourier_act.modules.blocks import *
 from fourier_act.modules.catalogue import *
 from fourier_act.modules.custom import activation as activation
 from fourier_act.modules.fourier import *
+from fourier_act.modules.fuse import CannotFuse as CannotFuse
+from fourier_act.modules.fuse import fuse as fuse
 from fourier_act.modules.maxout import *
 from fourier_act.modules.parameters import activation_parameters as activation_parameters
 from fourier_act.modules.rational import *

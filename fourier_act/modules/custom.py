@@ -69,7 +69,7 @@ def activation(
         declared = Definition(formula, arguments, class_name, slope_formula)
         _check_declarations(declared)
         try:
-            definition = _fixed(declared)
+            definition = fixed(declared)
         except (AttributeError, TypeError) as error:
             raise TypeError(
                 f"{declared.name} cannot be fused: {error}. A formula runs on symbols, so write "
@@ -99,7 +99,7 @@ def _check_declarations(definition: Definition) -> None:
         checked_argument(argument, limits.default, limits)
 
 
-def _fixed(declared: Definition) -> Definition:
+def fixed(declared: Definition) -> Definition:
     """The definition as it is now, under a name that only the very same one shares."""
     from fourier_act.codegen.derive import derive  # It loads SymPy, which takes a while.
 

@@ -1,0 +1,22 @@
+"""`fourier_act.fuse`: an elementwise module in plain PyTorch, on the kernels.
+
+The module's own forward runs at every call, on a stand-in for x that only records what is done to
+it. So it reads its flags and numbers afresh, and does its work on parameters for real. What was
+recorded is looked up among the formulas that have been checked, and runs as one kernel.
+"""
+
+from fourier_act.modules.fuse.errors import CannotFuse
+from fourier_act.modules.fuse.examining import Findings, examine
+from fourier_act.modules.fuse.module import Fused, binding, fuse, fused_view
+from fourier_act.modules.fuse.running import run_fused
+
+__all__ = [
+    "CannotFuse",
+    "Findings",
+    "Fused",
+    "binding",
+    "examine",
+    "fuse",
+    "fused_view",
+    "run_fused",
+]

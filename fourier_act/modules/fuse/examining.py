@@ -1,0 +1,190 @@
+"""Whether a module can be fused, found on a throwaway copy and without compiling."""
+
+import copy
+import math
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from types import MethodType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fourier_act.backends import use_backend
+from fourier_act.contract import private
+from fourier_act.modules.fuse.apart import apart
+from fourier_act.modules.fuse.errors import CannotFuse, Misfit
+from fourier_act.modules.fuse.kernels import kernel_for
+from fourier_act.modules.fuse.running import Forward, run_trace, traced
+from fourier_act.modules.fuse.tracing import Input, Trace
+
+_MOST_COPIED = 2**20  # A larger tensor is a weight, and only its shape matters.
+
+
+class Findings(NamedTuple):
+    """Of a module that can be fused, in the mode that it is in."""
+
+    operators: int  # that run on tensors of the input's size
+    built_in: str | None  # the definition whose kernel serves it, if it needs no compiler
+    # That definition's arguments, if they are all numbers and the other mode agrees: its module
+    # with these is then the same function.
+    arguments: dict[str, float] | None
+    inplace: bool  # whether it overwrites its input
+
+
+def examine(module: nn.Module, example: Tensor | None = None) -> Findings:
+    """Raises CannotFuse unless it is elementwise in training and in evaluation."""
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"module must be an nn.Module instance, got {module!r}")
+    if not (example is None or isinstance(example, Tensor)):
+        raise TypeError(f"example must be a tensor or None, got {type(example).__name__}")
+    shapes = list(_likely_shapes(module)) if example is None else [tuple(example.shape)]
+    try:
+        with warnings.catch_warnings(), torch.random.fork_rng([]):
+            warnings.simplefilter("ignore")
+            return apart(_examine, module, shapes)
+    except CannotFuse as refusal:
+        raise CannotFuse(refusal.reason, type(module).__name__) from refusal.__cause__
+
+
+def _likely_shapes(module: nn.Module) -> Iterator[tuple[int, ...]]:
+    sizes = [each.numel() for each in _tensors(module) if not nn.parameter.is_lazy(each)]
+    channels = max([size for size in sizes if 1 < size <= _MOST_COPIED], default=6)
+    yield from ((2, channels, 3), (1, 3, channels), (1, channels, 2, 3), (3, channels))
+    yield from ((1, 2, 3, channels), (1, channels, 2, 1, 3))
+
+
+def _tensors(module: nn.Module) -> Iterator[Tensor]:
+    yield from module.parameters()
+    yield from module.buffers()
+
+
+def _examine(module: nn.Module, shapes: list[tuple[int, ...]]) -> Findings:
+    if "forward" in vars(module):
+        raise CannotFuse("another library has replaced its forward")
+    if any(map(nn.parameter.is_lazy, _tensors(module))):
+        raise CannotFuse("its parameters are not initialised yet")
+    refusals: list[CannotFuse] = []
+    for dtype in (torch.float64, torch.float32):
+        twin = _twin(module, dtype, {})
+        for shape in shapes:
+            x = Input(shape, dtype, torch.device("cpu"))
+            try:
+                now = _findings(twin, x)
+            except Misfit as misfit:
+                refusals.append(misfit)
+                continue
+            for each in twin.modules():
+                each.training = not module.training
+            return now if _findings(twin, x) == now else now._replace(arguments=None)
+    raise refusals[-len(shapes)]
+
+
+def _twin(module: nn.Module, dtype: torch.dtype, copies: dict[int, Tensor]) -> nn.Module:
+    """A copy on the CPU, with containers of its own. Hooks on the module itself do not run."""
+
+    def convert(value: object) -> object:
+        if isinstance(value, Tensor):
+            return copies.setdefault(id(value), _on_cpu(value, dtype))
+        if isinstance(value, nn.Module) and value in children:
+            return _twin(value, dtype, copies)
+        if isinstance(value, MethodType) and value.__self__ is module:
+            return MethodType(value.__func__, twin)
+        if isinstance(value, dict) and type(value).__module__ in ("builtins", "collections"):
+            converted = copy.copy(value)
+            converted.update({key: convert(each) for key, each in value.items()})
+            return converted
+        return copy.copy(value) if type(value) in (list, set) else value
+
+    twin, children = object.__new__(type(module)), set(module.children())
+    vars(twin).update({name: convert(value) for name, value in vars(module).items()})
+    return twin
+
+
+def _on_cpu(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    dtype = dtype if tensor.is_floating_point() else tensor.dtype
+    if tensor.numel() > _MOST_COPIED:
+        values = torch.ones((), dtype=dtype).expand(tensor.shape)
+    elif tensor.is_meta or type(tensor.detach()) is not Tensor:  # or sharded
+        values = torch.ones(tensor.shape, dtype=dtype)
+    else:
+        values = tensor.detach().to("cpu", dtype, copy=True)
+    if isinstance(tensor, nn.Parameter):
+        return nn.Parameter(values, values.is_floating_point())
+    return values
+
+
+def _findings(twin: nn.Module, x: Input) -> Findings:
+    trace = _only_trace(twin, x)
+    formula = kernel_for(trace.program).formula
+    _compare(twin, trace, x)
+    definition, sources = formula
+    is_fixed = definition.built_in and not any(each.column for each in sources.values())
+    return Findings(
+        len(trace.steps),
+        definition.name if definition.built_in else None,
+        {name: each.factor for name, each in sources.items()} if is_fixed else None,
+        trace.overwrites is not None,
+    )
+
+
+def _only_trace(twin: nn.Module, x: Input) -> Trace:
+    """A forward may run twice in one call, so it must have no other effect than its result."""
+    before = _state(twin), torch.get_rng_state()
+    try:
+        trace = traced(twin, twin.forward, x)
+    except CannotFuse:
+        raise
+    except Exception as error:
+        raise _misfit(x, error) from error
+    if not torch.equal(torch.get_rng_state(), before[1]):
+        raise CannotFuse("it draws random numbers")
+    if changed := [name for name, now in _state(twin).items() if before[0].get(name) != now]:
+        raise CannotFuse(f"its forward changes its {changed[0]}")
+    return trace
+
+
+def _misfit(x: Input, error: Exception) -> Misfit:
+    summary = f"{type(error).__name__}: {error}".splitlines()[0]
+    return Misfit(f"on an input of shape {tuple(x.shape)} it raises {summary}")
+
+
+def _state(twin: nn.Module) -> dict[str, object]:
+    tensors = (*twin.named_parameters(), *twin.named_buffers())
+    state: dict[str, object] = {name: (id(t), private.version(t)) for name, t in tensors}
+    for each in twin.modules():
+        state.update({k: v for k, v in vars(each).items() if isinstance(v, int | float)})
+    return state
+
+
+def _compare(twin: nn.Module, trace: Trace, x: Input) -> None:
+    """The whole module with its trace: the output, the input afterwards, and every gradient."""
+    count = math.prod(x.shape)
+    points = 4 * torch.arange(count, dtype=x.dtype).mul(2.4).sin().view(*x.shape)
+    weights = 1 + torch.arange(count, dtype=x.dtype).remainder(3).view(*x.shape)
+    parameters = {n: p for n, p in twin.named_parameters() if p.requires_grad}
+    names = ["output", "input afterwards", "gradient"]
+    names += [f"gradient for {name}" for name in parameters]
+
+    def results(forward: Forward) -> list[Tensor]:
+        leaf = points.clone().requires_grad_()
+        output = forward(given := leaf.clone())
+        total = (output * weights).sum() + 0 * leaf.sum()
+        gradients = torch.autograd.grad(
+            total, [leaf, *parameters.values()], retain_graph=True, materialize_grads=True
+        )
+        return [output.detach(), given.detach(), *gradients]
+
+    try:
+        expected = results(twin.forward)
+    except Exception as error:
+        raise _misfit(x, error) from error
+    with use_backend("reference"):
+        found = results(partial(run_trace, trace))
+    tolerance = 1e-6 if x.dtype is torch.float64 else 1e-3
+    for name, ours, theirs in zip(names, found, expected, strict=True):
+        scale = float(theirs.nan_to_num(0, 0, 0).abs().max()) if count else 0
+        is_near = ((ours - theirs).abs() <= tolerance * (1 + scale)) | ~theirs.isfinite()
+        if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype) or not is_near.all():
+            raise CannotFuse(f"its trace does not give its {name}")

@@ -1,0 +1,95 @@
+"""The module that `fuse` returns."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from fourier_act.contract.op import Op
+from fourier_act.modules.base import Activation
+from fourier_act.modules.fuse.examining import examine
+from fourier_act.modules.fuse.kernels import kernel_for
+from fourier_act.modules.fuse.running import fusable_trace, run_fused
+from fourier_act.modules.fuse.tracing import Input
+from fourier_act.modules.layers import is_intercepted
+
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
+
+
+class Fused(nn.Module):
+    """Goes before a module's own class. An instance shares all attributes with its original."""
+
+    unfused_class: ClassVar[type[nn.Module]]
+    _original: nn.Module
+
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        own = super().forward
+        if len(arguments) == 1 and not keywords:
+            return run_fused(self, own, arguments[0])
+        return own(*arguments, **keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            # Parametrizing the original gives a property to its class alone.
+            if name == "parametrizations" or name not in getattr(self, "parametrizations", ()):
+                raise
+            return self.parametrizations[name]()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickled and copied as its original is."""
+        return fused_view, (self._original,)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        return self._original
+
+
+@cache
+def _fused_class(own: type[nn.Module]) -> type[Fused]:
+    members = {"__slots__": ("_original",), "__module__": __name__, "unfused_class": own}
+    return type(f"Fused{own.__name__}", (Fused, own), members)
+
+
+def fused_view(module: AnyModule) -> AnyModule:
+    """`fuse` without its examination. A call that cannot be fused runs the module's own code."""
+    if isinstance(module, Fused | Activation):
+        return module
+    view: Any = object.__new__(_fused_class(type(module)))
+    object.__setattr__(view, "__dict__", vars(module))
+    object.__setattr__(view, "_original", module)
+    return view  # type: ignore[no-any-return]
+
+
+def fuse(module: AnyModule, example: Tensor | None = None) -> AnyModule:
+    """An elementwise module in plain PyTorch, as one kernel each way.
+
+    The result is of a subclass of the module's class, and shares its parameters, buffers, mode and
+    other attributes. `example` is an input, for a module whose input's shape cannot be guessed.
+    Raises CannotFuse, with the reason, if the module is not elementwise or calls an operator that
+    no kernel has. This library's own activations are returned as they are.
+    """
+    if not isinstance(module, Fused | Activation):
+        examine(module, example)
+    return fused_view(module)
+
+
+def binding(
+    layer: object, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> tuple[Op, Tensor | None] | None:
+    """For gates and blocks: a fused module's functor and table, for a contiguous input like this.
+
+    None for any other layer, and where the module has to be called.
+    """
+    if not isinstance(layer, Fused) or is_compiling() or is_intercepted(layer):
+        return None
+    trace = fusable_trace(layer, super(Fused, layer).forward, Input(shape, dtype, device))
+    if trace is None or trace.overwrites or trace.dtype is not dtype:
+        return None
+    kernel = kernel_for(trace.program)
+    if not kernel.has_slope or trace.widest not in (dtype, torch.float32):
+        return None
+    return kernel.bind(trace.columns, trace.axis, dtype, device)

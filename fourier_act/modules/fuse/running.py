@@ -1,0 +1,70 @@
+"""A call of a module: as a kernel where that gives the same, and otherwise as it is written."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from fourier_act.backends import PREFERRED, BackendUnavailable
+from fourier_act.contract.op import COMPUTE_DTYPE
+from fourier_act.contract.private import transforming
+from fourier_act.modules.fuse.errors import CannotFuse
+from fourier_act.modules.fuse.kernels import Kernel, kernel_for
+from fourier_act.modules.fuse.programs import Program, X
+from fourier_act.modules.fuse.tracing import Input, Trace
+from fourier_act.modules.layers import is_intercepted, is_ordinary
+from fourier_act.ops.router import activate
+
+Forward = Callable[[Tensor], Tensor]
+
+
+def run_fused(module: nn.Module, forward: Forward, x: Tensor) -> Tensor:
+    """What `forward(x)` gives, where `forward` is the module's own."""
+    is_plain = isinstance(x, Tensor) and not is_compiling() and is_ordinary(x)
+    trace = fusable_trace(module, forward, Input.of(x)) if is_plain else None
+    return forward(x) if trace is None else run_trace(trace, x)
+
+
+def fusable_trace(module: nn.Module, forward: Forward, x: Input) -> Trace | None:
+    """None if the forward has to run as it is written."""
+    if transforming() or x.dtype not in COMPUTE_DTYPE or x.device.type not in PREFERRED:
+        return None
+    try:
+        trace = traced(module, forward, x)
+        for program in filter(None, (trace.program, trace.overwrites)):
+            kernel_for(program).check(_kernel_dtype(trace), x.device)
+    except BackendUnavailable:
+        raise
+    except Exception:  # If the forward itself is at fault, it raises that again.
+        return None
+    return None if trace.program.result == X or 0 in x.shape else trace
+
+
+def traced(module: nn.Module, forward: Forward, x: Input) -> Trace:
+    for name, inner in module.named_modules():
+        if name and is_intercepted(inner):
+            raise CannotFuse(f"its submodule {name} has a hook, which must see real tensors")
+    return Trace(forward, x)
+
+
+def _kernel_dtype(trace: Trace) -> torch.dtype:
+    """A kernel's output has its input's dtype, and 16 bits are computed in 32 anyway."""
+    return trace.widest if trace.widest is torch.float64 else trace.dtype
+
+
+def run_trace(trace: Trace, x: Tensor) -> Tensor:
+    if trace.overwrites is None:
+        return _evaluate(trace, trace.program, x, trace.dtype)
+    before = x.clone()  # which the kernels keep for backward
+    x.copy_(_evaluate(trace, trace.overwrites, before, x.dtype))
+    return x if trace.is_input else _evaluate(trace, trace.program, before, trace.dtype)
+
+
+def _evaluate(trace: Trace, program: Program, x: Tensor, result: torch.dtype) -> Tensor:
+    kernel: Kernel = kernel_for(program)
+    dtype = _kernel_dtype(trace)
+    op, table = kernel.bind(trace.columns, trace.axis, dtype, x.device)
+    x = x if kernel.has_slope else x.detach()
+    output = activate(op, x if x.dtype is dtype else x.to(dtype), table)
+    return output if dtype is result else output.to(result)
