@@ -71,6 +71,19 @@ def _pdelu(x: Tensor, alpha: Tensor) -> Tensor:
     return torch.where(x > 0, x, alpha * (F.relu(1 + 0.1 * x) ** 10 - 1))
 
 
+def _ripple(x: Tensor, rate: Tensor, divisor: Tensor) -> Tensor:
+    return x + (divisor + 1e-9).reciprocal() * torch.sin(rate * x).square()
+
+
+def _snake(x: Tensor, alpha: Tensor) -> Tensor:
+    return _ripple(x, alpha, alpha)
+
+
+def _xielu(x: Tensor, alpha_p: Tensor, alpha_n: Tensor) -> Tensor:
+    p, n = F.softplus(alpha_p), 0.5 + F.softplus(alpha_n)
+    return 0.5 * x + torch.where(x > 0, p * x * x, n * (torch.expm1(x.clamp(max=-1e-6)) - x))
+
+
 def _maxout(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return torch.unflatten(F.linear(x, weight, bias), -1, (2, -1)).amax(-2)
 
@@ -101,6 +114,7 @@ BUILT_IN: dict[str, Callable[[], nn.Module]] = {
     "leaky_relu": nn.LeakyReLU,
     "relu6": nn.ReLU6,
     "hardswish": nn.Hardswish,
+    "hardsigmoid": nn.Hardsigmoid,
     "brelu": lambda: nn.Hardtanh(0, 1),
     "dis_relu": lambda: nn.Threshold(-0.05, -0.05),
     "elu": nn.ELU,
@@ -130,6 +144,13 @@ FORMULAS: dict[str, Callable[..., Tensor]] = {
     "elish": lambda x: F.elu(x) * x.sigmoid(),
     "hardelish": lambda x: F.elu(x) * F.hardtanh(0.5 * x + 0.5, 0, 1),
     "swish_trainable": lambda x, beta: x * torch.sigmoid(beta * x),
+    "relu2": lambda x: F.relu(x).square(),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "snake": _snake,
+    "snake_beta": lambda x, alpha, beta: _ripple(x, alpha.exp(), beta.exp()),
+    "star_relu": lambda x, scale, bias: scale * F.relu(x).square() + bias,
+    "xielu": _xielu,
+    "dyt": lambda x, alpha, weight, bias: weight * torch.tanh(alpha * x) + bias,
     "maxout": _maxout,
     "raf": _raf,
     "fourier": fourier,

@@ -23,7 +23,7 @@ class ColumnWalk {
     columns_ = cells_ * call_.inner;
 
     // A tile's parameters and sums should stay in the first-level cache.
-    const int64_t per_column = sizeof(Scalar) * (slots_ + (call_.per_channel ? call_.width : 0));
+    const int64_t per_column = sizeof(Scalar) * (slots_ + table_step());
     const int64_t widest = larger(256, smaller(kMaxDraws, 32768 / larger(1, per_column)));
     const int64_t most_cells = larger(1, widest / call_.inner);
     tile_cells_ = parts(cells_, parts(cells_, most_cells));
@@ -53,6 +53,8 @@ class ColumnWalk {
   }
 
  private:
+  int table_step() const { return call_.per_channel ? job_.entry_size() : 0; }
+
   // Narrow contiguous rows, such as three colour channels, are walked several as one.
   int64_t rows_to_fold() const {
     const int64_t row = call_.channels * call_.inner;
@@ -66,7 +68,7 @@ class ColumnWalk {
 
   bool run_tasks(int64_t begin, int64_t end, double* partial) const {
     const int64_t vectors = parts(tile_cells_ * call_.inner, kLanes);
-    const int64_t table_size = call_.width * (call_.per_channel ? vectors : 1);
+    const int64_t table_size = job_.entry_size() * (call_.per_channel ? vectors : 1);
     const int64_t noise_size = call_.seed ? 2 * kInterleave * kMaxDraws / kLanes : 0;
     Scratch<Vector> scratch(table_size + vectors * slots_ + noise_size);
     if (scratch.failed()) return false;
@@ -74,7 +76,7 @@ class ColumnWalk {
 
     Strip strip = job_.whole;
     strip.step = kLanes;
-    strip.table = table, strip.table_step = call_.per_channel ? call_.width : 0;
+    strip.table = table, strip.table_step = table_step();
     strip.sums_step = slots_;
     strip.table_sums = call_.dtable ? sums : nullptr;
     strip.dx_sums = call_.dx_sums ? sums + table_slots_ : nullptr;
@@ -102,17 +104,14 @@ class ColumnWalk {
     return true;
   }
 
-  // The table holds, for each vector of columns, one vector for each parameter.
+  // The table holds, for each vector of columns, one vector for each parameter and term.
   void fill_table(Vector* table, int64_t first_cell, int64_t cells) const {
+    if (!call_.per_channel) return job_.fill_entry(table, 0);
     const int width = call_.width;
-    if (!call_.per_channel) {
-      for (int j = 0; j < width; ++j) table[j] = broadcast(job_.parameters(0)[j]);
-      return;
-    }
     const int64_t inner = call_.inner, channels = call_.channels;
     const Scalar* const parameters = job_.parameters(0);
     int64_t channel = first_cell % channels, repeats = 0;
-    for (int64_t left = parts(cells * inner, kLanes); left > 0; --left, table += width) {
+    for (int64_t left = parts(cells * inner, kLanes); left > 0; --left, table += table_step()) {
       const Scalar* rows[kLanes];
       for (const Scalar*& row : rows) {
         row = parameters + channel * width;
@@ -122,6 +121,7 @@ class ColumnWalk {
 #pragma GCC unroll 16
         for (int lane = 0; lane < kLanes; ++lane) scalars(table + j)[lane] = rows[lane][j];
       }
+      job_.complete_entry(table);
     }
   }
 

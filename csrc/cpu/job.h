@@ -58,6 +58,8 @@ struct Job {
   Loops loops;
   bool noisy;
   Strip whole;  // the operands at their first element, with the row strides as gaps
+  int terms = 0;
+  void (*append_terms)(Vector* entry, const Scalar* constants) = nullptr;
 
   Job(const Call& call, const Machine& machine, Loops loops, bool noisy)
       : call(call), machine(machine), loops(loops), noisy(noisy), whole{} {
@@ -74,6 +76,16 @@ struct Job {
 
   const Scalar* parameters(int64_t channel) const {
     return static_cast<const Scalar*>(call.table) + (call.per_channel ? channel * call.width : 0);
+  }
+
+  // An entry of a strip's table is the parameters of one vector of columns, and their terms.
+  int entry_size() const { return call.width + terms; }
+  void complete_entry(Vector* entry) const {
+    if (terms) append_terms(entry, whole.constants);
+  }
+  void fill_entry(Vector* entry, int64_t channel) const {
+    for (int j = 0; j < call.width; ++j) entry[j] = broadcast(parameters(channel)[j]);
+    complete_entry(entry);
   }
 
   // Points the strip's tensors at a row and column of the call.

@@ -4,6 +4,7 @@
 #include "cpu/formats.h"
 #include "cpu/primitives.h"
 #include "functors/functor.h"
+#include "functors/terms.h"
 
 namespace fa {
 namespace {
@@ -19,7 +20,7 @@ struct Strip {
   bool one_row;  // a block's rows are all the same one, which sums count once. Only for kAny.
 
   // Each advances by its step from block to block. A sum is null when it is not wanted.
-  const Vector* table;
+  const Vector* table;  // the parameters, then the functor's terms
   Vector *table_sums, *dx_sums, *dup_sums;
   int64_t table_step, sums_step;
 
@@ -32,6 +33,21 @@ using Loop = void (*)(const Strip&);
 struct Loops {
   Loop whole, any;  // for whole blocks of the call, and for any strip
 };
+
+// Writes a functor's terms after the parameters, in one entry of a strip's table.
+template <class Functor>
+void append_terms(Vector* entry, const Scalar* constants) {
+  struct {
+    const Vector* entry;
+    const Scalar* constants;
+
+    FA_INLINE Block parameter(int j) const { return Block::repeat(entry[j]); }
+    FA_INLINE Block constant(int j) const { return constants[j]; }
+  } arguments{entry, constants};
+  const auto terms = Functor::template terms<Block>(arguments);
+#pragma GCC unroll 16
+  for (int j = 0; j < Functor::term_count; ++j) entry[Functor::max_width + j] = terms.at[j].lanes[0];
+}
 
 template <Format format, int... Row>
 FA_INLINE Pack<Vector, Row...> load_rows(const Operand& from, int64_t index,
@@ -98,7 +114,9 @@ class Cursor {
   FA_INLINE Cursor(const Strip& strip) : sizes(strip.sizes), strip_(strip), table_(strip.table) {
 #pragma GCC unroll 8
     for (int j = 0; j < kMaxConstants; ++j) constants_[j] = strip.constants[j];
-    each_held([&](int j) { held_table_[j] = table_[j], held_sums_[j] = Vector{}; });
+    each_held([&](int j) { held_sums_[j] = Vector{}; });
+#pragma GCC unroll 32
+    for (int j = 0; j < kHeldEntry; ++j) held_table_[j] = table_[j];
   }
 
   FA_INLINE ~Cursor() {
@@ -134,6 +152,7 @@ class Cursor {
   FA_INLINE Block parameter(int j) const {
     return Block::repeat(kHeld ? held_table_[j] : table_[j]);
   }
+  FA_INLINE Block term(int j) const { return parameter(Functor::max_width + j); }
   FA_INLINE Block constant(int j) const { return constants_[j]; }
   FA_INLINE Block noise() const { return load(kNoise); }
   FA_INLINE bool wanted() const { return strip_.table_sums; }
@@ -147,6 +166,7 @@ class Cursor {
   static constexpr bool kByParity = kAdjacent && format == kBrain && !Functor::noisy;
   // Parameters and sums stay in registers, and what depends on them alone leaves the loop.
   static constexpr int kHeld = kAdjacent && Functor::fixed_loops ? Functor::max_width : 0;
+  static constexpr int kHeldEntry = kHeld ? kHeld + kTermCount<Functor> : 0;
 
   template <class Action>
   FA_INLINE void each_held(Action action) {
@@ -172,7 +192,7 @@ class Cursor {
   const Vector* table_;
   int64_t index_ = 0, column_ = 0;
   Scalar constants_[kMaxConstants];
-  Vector held_table_[kHeld + 1], held_sums_[kHeld + 1];
+  Vector held_table_[kHeldEntry + 1], held_sums_[kHeld + 1];
 };
 
 template <class Functor, Case known, Format format>

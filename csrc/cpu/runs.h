@@ -18,9 +18,7 @@ class RunWalker {
     for (int j = 0; j < slots_; ++j) sums_[j] = Vector{}, totals_[j] = 0;
   }
 
-  void use_channel(int64_t channel) {
-    for (int j = 0; j < job_.call.width; ++j) table_[j] = broadcast(job_.parameters(channel)[j]);
-  }
+  void use_channel(int64_t channel) { job_.fill_entry(table_, channel); }
 
   // Walks `count` elements from where `strip` points. The first has the index `first`.
   void walk(int64_t first, int64_t count) {

@@ -36,10 +36,12 @@ constexpr bool kInspects<Functor, decltype(void(&Functor::template inspect<Scala
 
 template <class Functor>
 bool run(const Call& call, const Machine& machine) {
-  static_assert(Functor::max_width <= kMaxWidth);
+  static_assert(Functor::max_width + kTermCount<Functor> <= kMaxWidth);
   const Loops loops = choose_loops<Functor>(call, format_of(call.dtype, machine), by_column(call));
   Job job(call, machine, loops, Functor::noisy);
   Functor::prepare(call.constants, job.whole.constants);
+  if constexpr (kTermCount<Functor> > 0)
+    job.terms = Functor::term_count, job.append_terms = append_terms<Functor>;
   if constexpr (kInspects<Functor>)
     Functor::inspect(call.sizes, job.parameters(0), job.whole.constants);
   return walk(job);

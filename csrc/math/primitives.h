@@ -151,6 +151,23 @@ FA_INLINE V low_expm1(const V& x, double rate = 1) {
   return expm1(x, rate, true);
 }
 
+// e^x to within an ulp. ln 2 is in two parts, of which the first has exact multiples.
+template <class V>
+FA_INLINE V precise_exp(const V& x) {
+  if constexpr (kIsDouble<V>) {
+    return exp(x);
+  } else {
+    const V bounded = x.at_least(-104.0).at_most(89.0);
+    const V whole = (bounded * (1 / kLn2) + kRounder) - kRounder;
+    const V r = (bounded - whole * 0.693359375) + whole * 2.12194440e-4;
+    const V tail = polynomial(r, 0.49999994, 0.166665211, 0.0416682623, 0.00836867187, 0.0013820966);
+    // Two factors reach both the subnormal results and the largest.
+    const V half = (whole * 0.5 + kRounder) - kRounder;
+    return (r * r * tail + r + 1.0) * split_power(half, 1).whole *
+           split_power(whole - half, 1).whole;
+  }
+}
+
 // ln(x + residue), where `residue` is what rounding took from x, a positive normal number.
 template <class V>
 FA_INLINE V finite_logarithm(const V& x, const V& residue) {
@@ -207,12 +224,21 @@ FA_INLINE CosSin<V> cos_sin_of_half_turns(const V& x, const V& rate) {
   return {from_bits<V>(to_bits(cos) ^ odd), sin * from_bits<V>(to_bits(r) ^ odd)};
 }
 
+// In float32 this takes whole half turns off x itself, with pi in two parts: rounding x / pi would
+// cost as much as an ulp of x. Beyond 1e7 the result is only known to be on the unit circle.
 template <class V>
 FA_INLINE CosSin<V> cos_sin(const V& x) {
   if constexpr (kIsDouble<V>) {
     return {x.each([](double v) { return ::cos(v); }), x.each([](double v) { return ::sin(v); })};
   } else {
-    return cos_sin_of_half_turns(x, V(1 / kPi));
+    const V rounded = x * (1 / kPi) + kRounder, whole = rounded - kRounder;
+    const V r = ((x - whole * 3.140625) - whole * 9.67653590e-4).at_least(-2.0).at_most(2.0);
+    const V r2 = r * r;
+    const V cos =
+        polynomial(r2, 1.0, -0.5, 0.0416666567, -0.00138885842, 2.477005e-5, -2.62055607e-7);
+    const V tail = polynomial(r2, -0.166666597, 0.00833306834, -0.000198096546, 2.60572824e-6);
+    const auto odd = to_bits(rounded) << 31;
+    return {from_bits<V>(to_bits(cos) ^ odd), from_bits<V>(to_bits(r * r2 * tail + r) ^ odd)};
   }
 }
 

@@ -12,6 +12,7 @@ from fourier_act.catalogue.primitives import (
     atan,
     by_precision,
     clip,
+    cos,
     exp,
     expm1,
     is_symbol,
@@ -24,7 +25,9 @@ from fourier_act.catalogue.primitives import (
     negative_part,
     normal_cdf,
     polynomial,
+    precise_exp,
     sigmoid_slope,
+    sin,
     where,
 )
 
@@ -442,3 +445,111 @@ def swish_trainable(x: Value, beta: Value) -> Value:
     z = beta * x
     lower = primitives.sigmoid(where(z > 0, -z, z))
     return x * where(z > 0, 1 - lower, lower)
+
+
+@activation("ReLU2", slope_formula=lambda x: 2 * maximum(x, 0))
+def relu2(x: Value) -> Value:
+    """max(x, 0)^2. Squared ReLU (So et al., 2021)."""
+    return maximum(x, 0) ** 2
+
+
+@activation("QuickGELU", slope_formula=lambda x: _swish_slopes(x, 1.702)[0])
+def quick_gelu(x: Value) -> Value:
+    """x s(1.702 x). Sigmoid GELU (Hendrycks and Gimpel, 2016)."""
+    return swish.formula(x, 1.702)
+
+
+@activation(slope_formula=lambda x: where(abs(x) < 3, 1 / 6, 0))
+def hardsigmoid(x: Value) -> Value:
+    """clip(x + 3, 0, 6) / 6. Hard sigmoid (Howard et al., 2019)."""
+    return (clip(x, -3, 3) + 3) / 6
+
+
+_SNAKE_GUARD = 1e-9
+
+
+def _angle(x: Value, rate: Value) -> Value:
+    """It stays finite. Out there, one ulp of x is countless turns."""
+    return clip(rate * x, -3e38, 3e38)
+
+
+def _snake_slopes(x: Value, alpha: Value) -> tuple[Value, Value]:
+    angle = _angle(x, alpha)
+    height, cosine = sin(angle) / (alpha + _SNAKE_GUARD), cos(angle)
+    return 1 + (2 * alpha) * (height * cosine), height * (2 * x * cosine - height)
+
+
+@activation(alpha=Learnable(1.0), slope_formula=_snake_slopes)
+def snake(x: Value, alpha: Value) -> Value:
+    """x + sin^2(alpha x) / (alpha + 1e-9). Snake (Ziyin et al., 2020)."""
+    sine = sin(_angle(x, alpha))
+    return x + sine / (alpha + _SNAKE_GUARD) * sine
+
+
+def _snake_beta_slopes(x: Value, alpha: Value, beta: Value) -> tuple[Value, Value, Value]:
+    rate, gain = precise_exp(alpha), 1 / (exp(beta) + _SNAKE_GUARD)
+    angle = _angle(x, rate)
+    ripple = (2 * rate * gain) * (sin(angle) * cos(angle))
+    return 1 + ripple, ripple * x, -(exp(beta) * gain * gain) * sin(angle) ** 2
+
+
+@activation(alpha=Learnable(0.0), beta=Learnable(0.0), slope_formula=_snake_beta_slopes)
+def snake_beta(x: Value, alpha: Value, beta: Value) -> Value:
+    """x + sin^2(e^alpha x) / (e^beta + 1e-9). SnakeBeta, of BigVGAN (Lee et al., 2023)."""
+    return x + sin(_angle(x, precise_exp(alpha))) ** 2 / (exp(beta) + _SNAKE_GUARD)
+
+
+def _star_relu_slopes(x: Value, scale: Value, bias: Value) -> tuple[Value, Value, Value]:
+    return 2 * scale * maximum(x, 0), maximum(x, 0) ** 2, 1
+
+
+@activation("StarReLU", scale=Learnable(1.0), bias=Learnable(0.0), slope_formula=_star_relu_slopes)
+def star_relu(x: Value, scale: Value, bias: Value) -> Value:
+    """scale max(x, 0)^2 + bias. StarReLU (Yu et al., 2022)."""
+    positive = maximum(x, 0)
+    return scale * positive * positive + bias
+
+
+def _xielu_slopes(
+    x: Value, alpha_p: Value, alpha_n: Value, beta: Value, eps: Value
+) -> tuple[Value, Value, Value]:
+    p, lean = softplus.formula(alpha_p), softplus.formula(alpha_n)
+    lower, positive = minimum(negative_part(x), eps), maximum(x, 0)
+    bend = where(x >= eps, 0, (beta + lean) * low_exp(lower))
+    return (
+        where(x > 0, 2 * p * x + beta, bend - lean),
+        primitives.sigmoid(alpha_p) * positive * positive,
+        where(x > 0, 0, primitives.sigmoid(alpha_n) * (low_expm1(lower) - x)),
+    )
+
+
+@activation(
+    "XIELU",
+    alpha_p=Learnable(math.log(math.expm1(0.8))),
+    alpha_n=Learnable(math.log(math.expm1(0.3))),
+    beta=0.5,
+    eps=-1e-6,
+    slope_formula=_xielu_slopes,
+)
+def xielu(x: Value, alpha_p: Value, alpha_n: Value, beta: Value, eps: Value) -> Value:
+    """beta x + (p x^2 if x > 0, else n (e^min(x, eps) - 1 - x)). xIELU (Huang and Schlag, 2024).
+
+    Here p = softplus(alpha_p) and n = beta + softplus(alpha_n), and both start at 0.8.
+    """
+    p, lean = softplus.formula(alpha_p), softplus.formula(alpha_n)
+    positive = where(x > 0, x, 0)
+    # beta x - n x would cancel where n is near beta.
+    falling = (beta + lean) * low_expm1(minimum(negative_part(x), eps)) - lean * x
+    return where(x > 0, (p * positive + beta) * positive, falling)
+
+
+@activation("DyT", alpha=Learnable(0.5), weight=Learnable(1.0), bias=Learnable(0.0))
+def dyt(x: Value, alpha: Value, weight: Value, bias: Value) -> Value:
+    """weight tanh(alpha x) + bias. Dynamic tanh (Zhu et al., 2025)."""
+    z = alpha * x
+    bounded = primitives.tanh(z)
+    if not is_symbol(x):
+        # Autograd's slope 1 - tanh^2 cancels in the tails, and alpha's gradient is x times it.
+        tail = 1 - 2 * primitives.sigmoid(-2 * abs(z))
+        bounded = where(abs(z) < 1, bounded, where(z > 0, tail, -tail))
+    return weight * bounded + bias

@@ -19,6 +19,11 @@ def exp(x: Value) -> Value:
     return x.exp()
 
 
+def precise_exp(x: Value) -> Value:
+    """`exp` to within an ulp, for a factor of an angle. It is slower, which suits a parameter."""
+    return x.precise_exp() if is_symbol(x) else x.exp()
+
+
 def expm1(x: Value) -> Value:
     """e^x - 1, accurate near zero."""
     return x.expm1()

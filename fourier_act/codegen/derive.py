@@ -1,7 +1,8 @@
 """From a definition to straight-line code for its value and its derivatives.
 
 The expressions are valid in both C++ and Triton. They read `x`, `noise`, the parameters `p0`,
-`p1`, ... and the constants `c0`, `c1`, ...
+`p1`, ..., the constants `c0`, `c1`, ... and the terms `h0`, `h1`, ... A term is a part of the
+formula that depends on parameters and not on x, which a kernel keeps out of its loop.
 """
 
 from functools import cache
@@ -31,6 +32,12 @@ class Program(NamedTuple):
 class Derived(NamedTuple):
     value: Program  # one result
     derivatives: Program  # in x, then in each learnable parameter
+    terms: Program  # which those two read
+
+    def with_terms(self, program: Program) -> Program:
+        """The value or the derivatives, after the steps that give the terms."""
+        named = [(f"h{j}", term) for j, term in enumerate(self.terms.results)]
+        return Program([*self.terms.steps, *named, *program.steps], program.results)
 
 
 _NAMES = {Where: "where", ByPrecision: "by_precision", Grouped: ""}
@@ -128,9 +135,30 @@ def _clamp_or_choice(mask: sympy.Expr, then: sympy.Expr, otherwise: sympy.Expr) 
     return Where(mask, then, otherwise)
 
 
-def _program(results: list[sympy.Expr]) -> Program:
-    results = [result.replace(Where, _clamp_or_choice) for result in results]
-    steps, reduced = sympy.cse(results, symbols=sympy.numbered_symbols("t"))
+class _Terms:
+    """Takes the terms out of expressions. Constants alone the compiler moves out of any loop."""
+
+    def __init__(self, varying: list[Symbolic], parameters: list[Symbolic]) -> None:
+        self.varying = [each.expr for each in varying]
+        self.parameters = [each.expr for each in parameters]
+        self.names: dict[sympy.Expr, sympy.Symbol] = {}
+
+    def taken_from(self, node: sympy.Expr) -> sympy.Expr:
+        if not node.has(*self.parameters) or node.is_Symbol:
+            return node
+        if node.is_Mul and node.could_extract_minus_sign():
+            return -self.taken_from(-node)
+        if not (node.has(*self.varying) or isinstance(node, Comparison)):
+            return self.names.setdefault(node, sympy.Symbol(f"h{len(self.names)}"))
+        operands = node.args
+        if node.is_Add or node.is_Mul:
+            operands = node.as_independent(*self.varying, as_Add=node.is_Add)
+            operands = (operands[0], *type(node).make_args(operands[1]))
+        return node.func(*map(self.taken_from, operands))
+
+
+def _program(results: list[sympy.Expr], prefix: str = "t") -> Program:
+    steps, reduced = sympy.cse(results, symbols=sympy.numbered_symbols(prefix))
     show = _Printer().doprint
     return Program([(str(name), show(step)) for name, step in steps], [show(r) for r in reduced])
 
@@ -152,4 +180,8 @@ def derive(functor: Functor) -> Derived:
         if len(slopes) > len(variables):
             raise TypeError(f"slope_formula may return at most {len(variables)} derivatives")
         slopes += [_slope(value, variable.expr) for variable in variables[len(slopes) :]]
-        return Derived(_program([value]), _program(slopes))
+        terms = _Terms([x, noise], columns)
+        value, *slopes = [
+            terms.taken_from(each.replace(Where, _clamp_or_choice)) for each in (value, *slopes)
+        ]
+        return Derived(_program([value]), _program(slopes), _program([*terms.names], "u"))

@@ -72,6 +72,7 @@ normal_pdf = _primitive("normal_pdf")
 DERIVATIVES: dict[str, Callable[[sympy.Expr], sympy.Expr]] = {
     "abs": lambda x: Where(COMPARISONS[">"](x, 0), 1, Where(COMPARISONS["<"](x, 0), -1, 0)),
     "exp": lambda x: PRIMITIVES["exp"](x),
+    "precise_exp": lambda x: PRIMITIVES["precise_exp"](x),
     "expm1": lambda x: PRIMITIVES["exp"](x),
     "low_exp": lambda x: PRIMITIVES["low_exp"](x),
     "low_expm1": lambda x: PRIMITIVES["low_exp"](x),

@@ -46,7 +46,9 @@ def _body(functor: Functor, program: Program, ending: list[str]) -> str:
 
 def functor_module(functor: Functor) -> str:
     """The text of a module with the two device functions of `fourier_act_triton.call.Functor`."""
-    value, derivatives = derive(functor)
+    derived = derive(functor)
+    # The terms have the parameters' shape and not the tile's, and Triton moves them out of a loop.
+    value, derivatives = derived.with_terms(derived.value), derived.with_terms(derived.derivatives)
     slope, *terms = derivatives.results
     terms = [f"grad * ({term})" for term in terms] + ["0.0"] * functor.noisy
     sums = [f"    sums = add(sums, {j}, {term}, PLAN)" for j, term in enumerate(terms)]

@@ -23,6 +23,7 @@ from fourier_act.contract.formulas.fourier import MAX_HARMONICS
 from fourier_act.contract.formulas.rational import MAX_DEGREE
 from fourier_act.curves.limits import brief
 from fourier_act.curves.targets import NAMES as CURVES
+from fourier_act.modules.bases import NAMES as BASES
 from fourier_act.modules.lookup import ALL_ACTIVATIONS, ELEMENTWISE_ACTIVATIONS, key_defaults
 from fourier_act.modules.rational import TARGETS, VERSIONS
 
@@ -73,7 +74,6 @@ def _pass_objects(value: object, validate: Callable[[object], object]) -> object
     return value if callable(value) or isinstance(value, Tensor | np.ndarray) else validate(value)
 
 
-_BASES = [name for name in ELEMENTWISE_ACTIVATIONS if name not in ("maxout", "fourier")]
 _DEGREE = _number(int, ge=1, le=MAX_DEGREE)
 _FLAG = (bool, "true or false")
 _COUNT = (_number(int, ge=1), "an integer of at least 1")
@@ -110,8 +110,8 @@ TYPES: dict[str, tuple[Any, str]] = {
     "fourier_learn_omega": _FLAG,
     "fourier_per_channel": _FLAG,
     "fourier_base": (
-        Annotated[_choice(_BASES)[0], WrapValidator(_pass_objects)],
-        _choice(_BASES)[1],
+        Annotated[_choice(BASES)[0], WrapValidator(_pass_objects)],
+        _choice(BASES)[1],
     ),
 }
 

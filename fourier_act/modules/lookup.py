@@ -43,7 +43,9 @@ ENTRIES = {
     ),
     "fourier": Selectable(
         FourierActivation,
-        _prefixed("fourier", "harmonics", "omega", "init", "trainable", "learn_omega", PER_CHANNEL),
+        _prefixed(
+            "fourier", "harmonics", "omega", "init", "trainable", "base", "learn_omega", PER_CHANNEL
+        ),
     ),
 }
 ALL_KEYS = tuple(dict.fromkeys(key for entry in ENTRIES.values() for key in entry.keys))

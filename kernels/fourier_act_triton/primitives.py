@@ -9,6 +9,8 @@ import triton.language as tl
 from fourier_act_triton.runtime import device_function, fast_reciprocal
 
 PI = tl.constexpr(3.141592653589793)
+# Adding this rounds a float32 to a whole number, which the low bits of the sum then hold.
+ROUNDER = tl.constexpr(1.5 * 2**23)
 
 
 @device_function
@@ -81,6 +83,27 @@ low_exp, low_expm1 = exp, expm1
 
 
 @device_function
+def _power_of_two(whole: tl.tensor) -> tl.tensor:
+    return ((whole.to(tl.int32) + 127) << 23).to(tl.float32, bitcast=True)
+
+
+@device_function
+def precise_exp(x: tl.tensor) -> tl.tensor:
+    """To within an ulp. ln 2 is in two parts, of which the first has exact multiples."""
+    if x.dtype.is_fp64():
+        growth = tl.exp(x)
+    else:
+        bounded = tl.clamp(x, -104.0, 89.0, tl.PropagateNan.ALL)
+        whole = (bounded * 1.4426950408889634 + ROUNDER) - ROUNDER
+        r = (bounded - whole * 0.693359375) + whole * 2.12194440e-4
+        tail = polynomial(r, (0.49999994, 0.166665211, 0.0416682623, 0.00836867187, 0.0013820966))
+        # Two factors reach both the subnormal results and the largest.
+        half = (whole * 0.5 + ROUNDER) - ROUNDER
+        growth = (r * r * tail + r + 1.0) * _power_of_two(half) * _power_of_two(whole - half)
+    return growth
+
+
+@device_function
 def log(x: tl.tensor) -> tl.tensor:
     return tl.log(x)
 
@@ -101,9 +124,8 @@ def _negate_if_odd(x: tl.tensor, parity: tl.tensor) -> tl.tensor:
 @device_function
 def cos_sin_of_half_turns(turns: tl.tensor) -> tl.tuple:
     """Of the angle pi * turns, in float32. The point is on the unit circle at any finite angle."""
-    # Adding 1.5 * 2^23 rounds to a whole number, which the low bits of the sum then hold.
-    rounded = turns + 12582912.0
-    r = tl.clamp(turns - (rounded - 12582912.0), -0.5, 0.5, tl.PropagateNan.ALL)
+    rounded = turns + ROUNDER
+    r = tl.clamp(turns - (rounded - ROUNDER), -0.5, 0.5, tl.PropagateNan.ALL)
     r2 = r * r
     cosine = polynomial(r2, (1.0, -4.93479538, 4.05845118, -1.33209383, 0.220080689))
     sine = polynomial(r2, (3.1415925, -5.16770697, 2.55003142, -0.59804517, 0.0772201568))
@@ -111,13 +133,25 @@ def cos_sin_of_half_turns(turns: tl.tensor) -> tl.tuple:
 
 
 @device_function
+def _cos_sin(x: tl.tensor) -> tl.tuple:
+    """In float32. Rounding x / pi would cost as much as an ulp of x, so pi is in two parts."""
+    rounded = x * (1.0 / PI) + ROUNDER
+    whole = rounded - ROUNDER
+    r = tl.clamp((x - whole * 3.140625) - whole * 9.67653590e-4, -2.0, 2.0, tl.PropagateNan.ALL)
+    r2 = r * r
+    cosine = polynomial(r2, (1.0, -0.5, 0.0416666567, -0.00138885842, 2.477005e-5, -2.62055607e-7))
+    tail = polynomial(r2, (-0.166666597, 0.00833306834, -0.000198096546, 2.60572824e-6))
+    return _negate_if_odd(cosine, rounded), _negate_if_odd(r * r2 * tail + r, rounded)
+
+
+@device_function
 def cos(x: tl.tensor) -> tl.tensor:
-    return tl.cos(x) if x.dtype.is_fp64() else cos_sin_of_half_turns(x * (1.0 / PI))[0]
+    return tl.cos(x) if x.dtype.is_fp64() else _cos_sin(x)[0]
 
 
 @device_function
 def sin(x: tl.tensor) -> tl.tensor:
-    return tl.sin(x) if x.dtype.is_fp64() else cos_sin_of_half_turns(x * (1.0 / PI))[1]
+    return tl.sin(x) if x.dtype.is_fp64() else _cos_sin(x)[1]
 
 
 @device_function

@@ -1,12 +1,14 @@
 """Derivatives that are made from a formula, and the order of its products."""
 
+import re
+
 import pytest
 import torch
 from support.cases import DEFAULTS
 from support.exact import run, run_plain
 
 import fourier_act as fa
-from fourier_act.catalogue import definitions
+from fourier_act.catalogue import CATALOGUE, definitions
 from fourier_act.codegen.derive import derive
 
 p = fa.primitives
@@ -67,3 +69,12 @@ def test_no_built_in_formula_calls_math_when_it_runs(monkeypatch):
     with fa.use_backend("reference"):
         for case in DEFAULTS:
             assert case.build().train()(torch.ones(3)).isfinite().all()
+
+
+@pytest.mark.parametrize("name", ["snake", "snake_beta", "xielu", "pelu"])
+def test_what_depends_on_parameters_alone_is_out_of_the_loop(name):
+    value, derivatives, terms = derive(CATALOGUE[name].functor)
+    for program in (value, derivatives):
+        in_loop = " ".join([step for _, step in program.steps] + program.results)
+        assert not re.search(r"reciprocal|\w\(-?p\d[,)]", in_loop)
+    assert not re.search(r"\bx\b", str(terms))

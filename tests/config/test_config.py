@@ -113,6 +113,13 @@ def test_a_fourier_curve_per_channel_and_a_learned_omega():
         fa.get_activation("fourier", **keys)
 
 
+@pytest.mark.parametrize("base", ["SiLU", torch.nn.SiLU()], ids=str)
+def test_a_fourier_base_is_a_name_or_a_module(base):
+    x = torch.randn(5)
+    found = fa.get_activation(config("fourier", fourier_base=base))(x)
+    torch.testing.assert_close(found, x * x.sigmoid())
+
+
 @pytest.mark.parametrize("start", [[0, 0, 1], torch.tensor([0.0, 0.0, 1.0]), torch.sin])
 def test_a_fourier_start_may_be_coefficients_or_a_function(start):
     module = fa.get_activation("fourier", fourier_harmonics=1, fourier_init=start)

@@ -68,7 +68,8 @@ def test_modules_come_back_from_the_meta_device(definition):
     assert module(torch.empty(2, 3, device="meta")).shape == (2, 3)
     module.to_empty(device="cpu").reset_parameters()
     state = {name: value.tolist() for name, value in module.named_parameters()}
-    assert state == {name: [arguments[name]] * 3 for name in definition.learnable}
+    assert state == {name: torch.full((3,), arguments[name]).tolist() for name in state}
+    assert tuple(state) == definition.learnable
 
 
 def test_signatures_and_docstrings_are_real():

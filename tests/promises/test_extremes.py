@@ -56,6 +56,9 @@ STEEP = [
     variant("preu", alpha=1e3, beta=1e3),
     variant("softexp", alpha=-1e3),
     variant("softexp", alpha=1e3),
+    variant("snake", alpha=1e3),
+    variant("snake_beta", alpha=4.0),
+    variant("dyt", alpha=1e3, weight=1e3),
     variant("swish", beta=1e3),
     variant("swish_trainable", beta=-1e3),
 ]
@@ -81,7 +84,9 @@ def assert_right_far_out(case, found, bounds, x):
     for name, bound in bounds.items():
         promised = promised_elements(name, bound, found[name].dtype)
         assert np.isfinite(array(found[name])[promised]).all(), name
-    if case.name != "fourier":
+    if case.name in ("snake", "snake_beta"):  # whose value, x and a ripple, is still known
+        assert_within({"value": found["value"]}, {"value": bounds["value"]}, x)
+    elif case.name != "fourier":
         assert_within(found, bounds, x)
 
 

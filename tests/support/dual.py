@@ -19,6 +19,7 @@ PARTIALS = {
     np.log1p: lambda a: (1 / (1 + a),),
     np.logaddexp: lambda a, b: (expit(a - b), expit(b - a)),
     np.tanh: lambda a: (4 * expit(2 * a) * expit(-2 * a),),
+    np.sin: lambda a: (np.cos(a),),
     np.arctan: lambda a: (1 / (1 + a * a),),
     expit: lambda a: (expit(a) * expit(-a),),
     ndtr: lambda a: (np.exp(-a * a / 2) / np.sqrt(2 * np.pi),),

@@ -4,6 +4,7 @@ Nothing here imports fourier_act. A formula's keyword defaults are the activatio
 """
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -251,6 +252,51 @@ def swish(x, beta=1):
 @oracle(-0.188770, 0.509384, learnable="beta")
 def swish_trainable(x, beta=1):
     return x * expit(beta * x)
+
+
+@oracle(0, 0.5625, kinks=(0,))
+def relu2(x):
+    return at_least(x, 0) ** 2
+
+
+@oracle(-0.149612, 0.586390)
+def quick_gelu(x):
+    return x * expit(1.702 * x)
+
+
+@oracle(0.416667, 0.625, kinks=(-3, 3))
+def hardsigmoid(x):
+    return clip(x + 3, 0, 6) / 6
+
+
+@oracle(-0.270151, 1.214631, learnable="alpha")
+def snake(x, alpha=1):
+    return x + np.sin(alpha * x) ** 2 / (alpha + 1e-9)
+
+
+@oracle(-0.270151, 1.214631, learnable="alpha beta")
+def snake_beta(x, alpha=0, beta=0):
+    return x + np.sin(np.exp(alpha) * x) ** 2 / (np.exp(beta) + 1e-9)
+
+
+@oracle(0, 0.5625, learnable="scale bias", kinks=(0,))
+def star_relu(x, scale=1, bias=0):
+    return scale * relu2(x) + bias
+
+
+# Their softplus is 0.8, and 0.8 less beta.
+ALPHA_P, ALPHA_N = math.log(math.expm1(0.8)), math.log(math.expm1(0.3))
+
+
+@oracle(-0.164775, 0.825, learnable="alpha_p alpha_n", kinks=(0, -1e-6))
+def xielu(x, alpha_p=ALPHA_P, alpha_n=ALPHA_N, beta=0.5, eps=-1e-6):
+    p, n = softplus(alpha_p), beta + softplus(alpha_n)
+    return beta * x + where(x > 0, p * x**2, n * (np.expm1(where(x < eps, x, eps)) - x))
+
+
+@oracle(-0.244919, 0.358357, learnable="alpha weight bias")
+def dyt(x, alpha=0.5, weight=1, bias=0):
+    return weight * np.tanh(alpha * x) + bias
 
 
 def maxout(projected, pieces):

@@ -115,6 +115,7 @@ _ARITHMETIC: dict[str, Callable[..., Tensor]] = {
 _COSTLY: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in ("atan", "cos", "log", "sin", "sqrt")},
     "exp": _exp,
+    "precise_exp": torch.exp,
     "log1p": _log1p,
     "expm1": _expm1,
     "low_exp": _exp,
@@ -132,7 +133,8 @@ _COSTLY: dict[str, Callable[..., Tensor]] = {
 def _code(functor: str, derivatives: bool) -> CodeType:
     from fourier_act.codegen.derive import derive  # It loads SymPy, which takes a while.
 
-    program = derive(FUNCTORS[functor])[derivatives]
+    derived = derive(FUNCTORS[functor])
+    program = derived.with_terms(derived.derivatives if derivatives else derived.value)
     lines = [f"{name} = {step}" for name, step in program.steps]
     lines.append(f"results = [{', '.join(program.results)}]")
     return compile("\n".join(lines), f"<{functor}>", "exec")
