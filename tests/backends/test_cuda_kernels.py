@@ -1,27 +1,23 @@
-"""The CUDA sources, run by a host emulation, against the reference backend."""
+"""The CUDA library's PTX and host code, on the interpreter, against the reference backend."""
 
-import ctypes
-import shutil
 from types import SimpleNamespace
 from unittest import mock
 
-import cuda_emulation
 import numpy
 import pytest
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from ptx import cuda_backend
+from ptx.device import DEVICE
+from support.backends import Target, required
 from support.kernels import assert_close, assert_matches_reference, results
 
 from fourier_act import backends
-from fourier_act.backends import native
 from fourier_act.contract.formulas import needs_seed, philox, signature
 from fourier_act.contract.op import COMPUTE_DTYPE, MAXOUT, ROWS_CENTERED, ROWS_SCALED, Op, Wanted
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.xdist_group("cuda_emulation"),
-]  # so that it is compiled once
+pytestmark = pytest.mark.slow
 
 REFERENCE = backends.load("reference", "cpu")
 DTYPES = list(COMPUTE_DTYPE)
@@ -54,11 +50,16 @@ SHAPES = st.one_of(
 
 
 @pytest.fixture(scope="module")
-def gpu(tmp_path_factory):
-    if not shutil.which("g++"):
-        pytest.skip("there is no g++ to compile the emulation with")
-    functors = ["silu", "mpelu", "abs_relu", "eelu_noisy"]
-    return cuda_emulation.Device(cuda_emulation.build(tmp_path_factory.mktemp("cuda"), functors))
+def library():
+    with required(Target("cuda")):
+        return cuda_backend.library()
+
+
+@pytest.fixture
+def gpu(library):
+    """The backend. This file runs on the interpreter beside a real GPU too, for its checks."""
+    with cuda_backend.interpreting():
+        yield backends.load("cuda", "cpu")
 
 
 def operand(shape, dtype, kind="dense"):
@@ -78,11 +79,11 @@ def table_for(op, dtype, *channels):
 
 def check(gpu, op, x, table, up, grad, wanted):
     operands = op, x, table, up, SEED if needs_seed(op) else None, grad, wanted
-    assert_matches_reference(results(gpu.backend, *operands), operands, ERROR[x.dtype])
+    assert_matches_reference(results(gpu, *operands), operands, ERROR[x.dtype])
 
 
 def check_forward(gpu, op, x, table=None):
-    outputs = [backend.forward(op, x, table, None, None) for backend in (gpu.backend, REFERENCE)]
+    outputs = [backend.forward(op, x, table, None, None) for backend in (gpu, REFERENCE)]
     assert_close("output", *outputs, ERROR[x.dtype])
 
 
@@ -104,7 +105,7 @@ def test_every_result_matches_the_reference(gpu, op, shape, dtype, data):
     summed = not op.rows and (x.dim() == 2 or table is None or table.dim() == 1)
     optional = True, summed and dx, summed and dup
     wanted = Wanted(dx, dtable, dup, *(may and data.draw(flag) for may in optional))
-    with gpu.setting("reverse_order", ctypes.c_bool(data.draw(flag))):
+    with DEVICE.set(reversed=data.draw(flag)):
         check(gpu, op, x, table, up, grad, wanted)
 
 
@@ -116,7 +117,7 @@ def test_all_of_a_block_at_once(gpu, op, dtype, per_channel):
     x, up = operand((rows, 2 * channels), dtype).chunk(2, -1)
     table = table_for(op, dtype, *[channels] * per_channel)
     check(gpu, op._replace(dropout=0.2), x, table, up, operand(x.shape, dtype), Wanted(*[True] * 6))
-    assert gpu.workspace_size
+    assert DEVICE.record.workspace_bytes
 
 
 @pytest.mark.parametrize("shape", [(2100, 2048), (1, 4_300_003)], ids=["down", "along"])
@@ -154,9 +155,9 @@ def test_sums_over_one_long_row_move_on_to_float64(gpu):
 def test_sums_have_the_same_bits_in_any_order_of_threads(gpu, op):
     x, grad, table = torch.randn(60, 1100), torch.randn(60, 1100), table_for(op, torch.float32)
     arguments = op, x, table, None, None, grad, Wanted(dx=True, dtable=True, dx_sums=True)
-    first = gpu.backend.backward(*arguments)
-    with gpu.setting("reverse_order", ctypes.c_bool(True)):
-        second = gpu.backend.backward(*arguments)
+    first = gpu.backward(*arguments)
+    with DEVICE.set(reversed=True):
+        second = gpu.backward(*arguments)
     assert torch.equal(first.dtable, second.dtable)
     assert torch.equal(first.dx_sums, second.dx_sums)
 
@@ -176,7 +177,7 @@ def test_sums_have_the_same_bits_in_any_order_of_threads(gpu, op):
     ],
     ids=str,
 )
-def test_the_workspace_is_under_a_tenth_of_the_input(gpu, op, shape, per_channel, dtype):
+def test_the_workspace_is_under_a_tenth_of_the_input(library, op, shape, per_channel, dtype):
     _, channels, inner = shape
     x, table = torch.zeros(1, dtype=dtype), table_for(op, dtype, *[channels] * per_channel)
     sums = x if inner == 1 else None
@@ -188,26 +189,23 @@ def test_the_workspace_is_under_a_tenth_of_the_input(gpu, op, shape, per_channel
 
     # A device that refuses the launch shows the plan of a large call, and runs nothing.
     arguments = op, (*shape, 0, 0, 0), x, table, x, None, x, x, x, x, None, sums, sums
-    with gpu.setting("device_error", ctypes.c_char_p(b"refused")), pytest.raises(RuntimeError):
-        gpu.library.run(0, allocate, *arguments)
+    with library.failing("refused"), pytest.raises(RuntimeError, match="refused"):
+        library.module.run(0, allocate, *arguments)
     assert max(sizes) < 0.1 * torch.Size(shape).numel() * x.element_size()
 
 
 def test_a_small_call_is_one_launch_with_no_workspace(gpu):
-    x, launches = torch.randn(1, 768), gpu.variable("launches", ctypes.c_uint)
-    launches.value = 0
-    wanted = Wanted(dx=True, dtable=True)
-    gpu.backend.backward(FOURIER, x, table_for(FOURIER, x.dtype), None, None, x, wanted)
-    assert (launches.value, gpu.workspace_size) == (1, 0)
+    x, wanted = torch.randn(1, 768), Wanted(dx=True, dtable=True)
+    gpu.backward(FOURIER, x, table_for(FOURIER, x.dtype), None, None, x, wanted)
+    assert (len(DEVICE.record.kernels), DEVICE.record.workspace_bytes) == (1, 0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
 def test_packed_halves_are_read_once_and_128_bits_at_a_time(gpu, dtype):
     x, up = operand((50, 2 * 264), dtype).chunk(2, -1)
-    narrow, wide = (gpu.variable(f"{n}_loads", ctypes.c_uint64) for n in ("narrow", "vector"))
-    narrow.value = wide.value = 0
-    gpu.backend.backward(Op("silu"), x, None, up, None, x, Wanted(dx=True, dup=True, dx_sums=True))
-    assert (narrow.value, wide.value) == (0, 3 * x.nbytes // 16)
+    gpu.backward(Op("silu"), x, None, up, None, x, Wanted(dx=True, dup=True, dx_sums=True))
+    loads = DEVICE.record.loads[0]  # A second launch may add up the sums.
+    assert loads == {16: 3 * x.nbytes // 16}
 
 
 @pytest.mark.parametrize(
@@ -224,9 +222,8 @@ def test_offsets_past_32_bits(gpu, op, rows, tmp_path):
     x[-1, -16384:] = 1
     output[-1, -tail:] = torch.nan
     layout = (rows, 1, length, length, length, length)
-    gpu.allow_loads(x, SEED)
-    with gpu.setting("last_blocks", ctypes.c_uint(2)):
-        gpu.library.run(0, None, op, layout, x, None, None, SEED, output)
+    with DEVICE.set(last_blocks=2):
+        gpu.forward_kernel(op, layout, x, None, None, SEED, output)
 
     if op.rows:
         exact = REFERENCE.forward(op, x[-1], None, None, None)[-tail:]
@@ -241,37 +238,30 @@ def test_offsets_past_32_bits(gpu, op, rows, tmp_path):
 
 def test_a_table_wider_than_the_functor_is_refused(gpu):
     with pytest.raises(RuntimeError, match="no kernel fits"):
-        gpu.backend.forward(FOURIER, torch.zeros(8), torch.zeros(40), None, None)
+        gpu.forward(FOURIER, torch.zeros(8), torch.zeros(40), None, None)
 
 
 @pytest.fixture
-def torch_cuda(gpu):
-    """Points backends/cuda.py at the emulation, and stands in for what it asks of torch.cuda."""
+def torch_cuda(library):
+    """Stands in for what backends/cuda.py asks of torch.cuda."""
     calls = SimpleNamespace(_exchange_device=mock.Mock(return_value=3))
     calls._maybe_exchange_device = mock.Mock()
-    stand_ins = {
-        "is_available": lambda: True,
-        "device": mock.MagicMock(),
-        "get_device_capability": lambda _: (7, 0),
-    }
     with (
-        mock.patch.object(native, "import_library", return_value=gpu.library),
-        mock.patch.multiple(torch.cuda, **vars(calls), **stand_ins),
+        library.as_installed(),
+        mock.patch.multiple(torch.cuda, **vars(calls), get_device_capability=lambda _: (7, 0)),
         mock.patch.object(torch._C, "_cuda_getCurrentRawStream", return_value=0xABC0, create=True),
-        mock.patch.object(torch.version, "hip", None),
     ):
         yield calls
 
 
-def test_the_backend_launches_on_the_current_stream_and_restores_the_device(gpu, torch_cuda):
-    backend, x = backends.load("cuda", "cuda:1"), torch.randn(9000)
+def test_the_backend_launches_on_the_current_stream_and_restores_the_device(library, torch_cuda):
+    backend, x = DEVICE.serving(backends.load("cuda", "cuda:1")), torch.randn(9000)
     arguments = FOURIER, x, table_for(FOURIER, x.dtype), None, None, x, Wanted(dtable=True)
-    gpu.allow_loads(*arguments[1:3])
     sums = [each.backward(*arguments).dtable for each in (backend, REFERENCE)]
     assert_close("dtable", *sums, ERROR[x.dtype])
-    assert gpu.variable("stream", ctypes.c_void_p).value == 0xABC0
+    assert set(DEVICE.record.streams) == {0xABC0}
     with (
-        gpu.setting("device_error", ctypes.c_char_p(b"an illegal instruction")),
+        library.failing("an illegal instruction"),
         pytest.raises(RuntimeError, match="fourier did not launch: an illegal instruction"),
     ):
         backend.backward(*arguments)
@@ -280,7 +270,7 @@ def test_the_backend_launches_on_the_current_stream_and_restores_the_device(gpu,
 
 
 @pytest.mark.usefixtures("torch_cuda")
-def test_the_backend_says_why_it_is_unavailable(gpu):
+def test_the_backend_says_why_it_is_unavailable(library):
     def reason(device="cuda:0", functor="fourier"):
         with pytest.raises(backends.BackendUnavailable) as raised:
             backends.load("cuda", device, functor)
@@ -289,10 +279,10 @@ def test_the_backend_says_why_it_is_unavailable(gpu):
     for functor in "fourier", "rational", MAXOUT, "abs_relu", "eelu_noisy":
         assert backends.load("cuda", "cuda:0", functor).name == "cuda"
     assert "x is on cpu" in reason("cpu")
-    assert "snake is not one" in reason(functor="snake")
+    assert "homemade is not one" in reason(functor="homemade")
     with mock.patch.object(torch.version, "hip", "7.0"):
         assert "ROCm" in reason()
-    with gpu.setting("device_error", ctypes.c_char_p(b"no kernel image")):
+    with library.failing("no kernel image"):
         assert "no kernel image" in reason()
         assert "7.0 in TORCH_CUDA_ARCH_LIST" in reason()
 
@@ -305,8 +295,7 @@ def test_rationals_redo_the_elements_that_would_overflow(gpu, sizes, dtype):
     operands = op, x, table_for(op, dtype), None, None
     wanted = Wanted(True, True, False, True, False, False)
     found, exact = (
-        backend.backward(*operands, torch.ones_like(x), wanted)
-        for backend in (gpu.backend, REFERENCE)
+        backend.backward(*operands, torch.ones_like(x), wanted) for backend in (gpu, REFERENCE)
     )
     error = max(ERROR[dtype], torch.finfo(dtype).eps)
     torch.testing.assert_close(tuple(found), tuple(exact), rtol=error, atol=error)

@@ -1,6 +1,6 @@
 """What only a GPU shows: races, streams, graphs, several devices and huge inputs on every path.
 
-Without one, the first and the last test run in Triton's interpreter.
+Without one, the first and the last test run in an interpreter.
 """
 
 import math
@@ -32,9 +32,7 @@ for _name in ("fourier-64", "fourier-64-channels"):  # the same loops, and a lig
     _call = CALLS.pop(_name)
     CALLS[_name.replace("64", "9")] = _call._replace(op=_call.op._replace(sizes=(9, 1)))
 
-pytestmark = pytest.mark.parametrize(
-    "backend", ["triton", "cuda"] if HAS_GPU else ["triton"], indirect=True
-)
+pytestmark = pytest.mark.parametrize("backend", ["triton", "cuda"], indirect=True)
 each_call = pytest.mark.parametrize("name", CALLS)
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
 much_memory = pytest.mark.xdist_group("much_memory")

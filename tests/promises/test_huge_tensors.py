@@ -37,7 +37,7 @@ def free_bytes(device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "backend", [t for t in each_fused_backend() if not t.interpreted], indirect=True, ids=str
+    "backend", [t for t in each_fused_backend() if not t.simulated], indirect=True, ids=str
 )
 def test_more_than_2_to_the_31_elements(backend):
     require_memory(backend.device, tensors=2)

@@ -41,7 +41,8 @@ def test_a_shared_parameters_gradient(kernels, case):
 def test_a_long_sum_does_not_drift(kernels, id_, arrangement, dtype):
     """The same terms again and again, so that the roundings of a long float32 sum would add up."""
     (case,), (shape, axis, along) = pick(id_), ARRANGEMENTS[arrangement]
-    size = 2**15 if kernels.interpreted or kernels.name == "reference" else 2**22
+    slow = kernels.interpreted or kernels.name == "reference"
+    size = 2**15 if slow else 2**18 if kernels.simulated else 2**22
     repeats = size // math.prod(shape) + 1
     x = inputs.normal(shape, dtype, kernels.device)
     grad = inputs.upstream(shape, dtype, x.device).abs()
@@ -74,7 +75,7 @@ def threads(count):
 )
 def test_the_same_bits_on_every_run_and_at_any_thread_count(kernels, id_, axis, dtype):
     (case,) = pick(id_)
-    shape, counts = ((3, 5, 67), (1, 1)) if kernels.interpreted else ((29, 37, 131), (1, 1, 2, 3))
+    shape, counts = ((3, 5, 67), (1, 1)) if kernels.simulated else ((29, 37, 131), (1, 1, 2, 3))
     x = torch.randn(shape, dtype=dtype, device=kernels.device)
     module = case.build(x.device, dtype, None if axis is None else shape[axis], axis or 0)
     grad, runs = torch.randn_like(x), []

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import os
 import shutil
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
@@ -9,11 +10,14 @@ from unittest import mock
 
 import pytest
 import torch
+from ptx import cuda_backend
+from ptx.build import Missing
 
 import fourier_act as fa
 from fourier_act import backends
-from fourier_act.backends import known
+from fourier_act.backends import cuda, known
 from fourier_act.backends.reference import Reference
+from fourier_act.catalogue.definition import FUNCTORS
 from fourier_act.contract.formulas import plain
 from fourier_act.contract.private import transforming
 
@@ -33,12 +37,17 @@ class Target(NamedTuple):
         """Whether kernels run in Triton's interpreter, where each call costs milliseconds."""
         return self.name == "triton" and not HAS_GPU
 
+    @property
+    def simulated(self):
+        """Whether it is a GPU backend on the CPU, where each element costs about a microsecond."""
+        return self.name in ("triton", "cuda") and not HAS_GPU
+
     def __str__(self):
         return f"{self.name}.{self.instruction_set}" if self.instruction_set else self.name
 
 
 def each_backend():
-    return [Target(name) for name in backends.BACKENDS if HAS_GPU or name != "cuda"]
+    return [Target(name) for name in backends.BACKENDS]
 
 
 def each_fused_backend():
@@ -57,8 +66,13 @@ def each_set_of_kernels():
 @contextmanager
 def running_on(target):
     target = Target(target) if isinstance(target, str) else target
-    _require(target)
     with ExitStack() as stack:
+        if target.name == "cuda" and not HAS_GPU:
+            stack.enter_context(cuda_backend.interpreting())
+        if target.name == "cuda":
+            stack.enter_context(_users_definitions_skipped())
+        with required(target):
+            backends.load(target.name, torch.empty(0, device=target.device).device)
         stack.enter_context(fa.use_backend(target.name))
         stack.enter_context(forgetting_calls())
         if target.instruction_set:
@@ -70,19 +84,38 @@ def running_on(target):
         yield target
 
 
-def _require(target):
+def _lacking(reason):
+    """CI's machine has every tool, so there a skip would hide a fault."""
+    if os.environ.get("CI"):
+        pytest.fail(f"{reason}, and CI must not skip this test", pytrace=False)
+    pytest.skip(str(reason))
+
+
+@contextmanager
+def required(target):
     """Skips for what the machine lacks, and fails for what the build should have made."""
     if target.name == "triton" and importlib.util.find_spec("triton") is None:
-        pytest.skip("Triton is not installed")
-    if target.name == "cuda" and not HAS_GPU:
-        pytest.skip("there is no GPU")
+        _lacking("Triton is not installed")
     try:
-        backends.load(target.name, torch.empty(0, device=target.device).device)
+        yield
+    except Missing as reason:
+        _lacking(reason)
     except fa.BackendUnavailable as reason:
         if target.name == "cuda" and shutil.which("nvcc") is None:
-            pytest.skip(f"there is no nvcc, and {reason}")
+            _lacking(f"there is no nvcc, and {reason}")
         message = f"{reason} (fourier_act is {fa.__path__[0]}; a checkout needs `pip install -e .`)"
         raise pytest.fail.Exception(message, pytrace=False) from None
+
+
+def _users_definitions_skipped():
+    """The CUDA library holds only the built-in activations."""
+
+    def load(device, functor, dtype, load=cuda.load):
+        if functor in FUNCTORS and not FUNCTORS[functor].definition.built_in:
+            pytest.skip("on a GPU, a user's definition runs on Triton")
+        return load(device, functor, dtype)
+
+    return mock.patch.object(cuda, "load", load)
 
 
 class PlainFormulaRan(AssertionError):
