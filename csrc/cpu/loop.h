@@ -199,7 +199,7 @@ template <class Functor, Case known, Format format>
 void forward_loop(const Strip& strip) {
   Cursor<Functor, known, format> at(strip);
   for (int64_t left = strip.count; left > 0; --left, at.advance()) {
-    Block value = Functor::value(at.load(kX), at);
+    Block value = Functor::value(point_of<Functor>(at.load(kX), at), at);
     if (at.has(kUp)) value = value * at.load(kUp);
     if (at.has(kKeep)) value = value * at.load(kKeep);
     at.store(kValue, value);
@@ -210,7 +210,7 @@ template <class Functor, Case known, Format format>
 void backward_loop(const Strip& strip) {
   Cursor<Functor, known, format> at(strip);
   for (int64_t left = strip.count; left > 0; --left, at.advance()) {
-    const Block x = at.load(kX);
+    const auto x = point_of<Functor>(at.load(kX), at);
     Block grad = at.load(kGrad);
     if (at.has(kKeep)) grad = grad * at.load(kKeep);
     const Block dx = Functor::backward(x, at.has(kUp) ? grad * at.load(kUp) : grad, at, at);

@@ -3,6 +3,7 @@
 #include "cuda/plan.h"
 #include "cuda/random.h"
 #include "cuda/vectors.h"
+#include "functors/functor.h"
 
 namespace fa::gpu {
 namespace {
@@ -55,7 +56,7 @@ class Evaluator {
 
   FA_INLINE void forward(const Lanes& lanes, const V& x, const Raw& up) {
     draw_noise(lanes);
-    V value = Functor::value(x, *this);
+    V value = Functor::value(point_of<Functor>(x, *this), *this);
     if (plan_.dropout) value = drop(value, draw_kept(lanes));
     if (plan_.up) value = value * up.unpack();
     store(plan_.value, lanes, value);
@@ -71,10 +72,11 @@ class Evaluator {
     uint32_t kept = 0;
     if (plan_.dropout) kept = draw_kept(lanes), gated = drop(gated, kept);
     if (plan_.up) gated = gated * up.unpack();
-    use_dx(Functor::backward(x, gated, *this, sums));
+    const auto at = point_of<Functor>(x, *this);
+    use_dx(Functor::backward(at, gated, *this, sums));
     if (!all_results) return;
 
-    V value = Functor::value(x, *this);
+    V value = Functor::value(at, *this);
     if (plan_.dropout) value = drop(value, kept);
     if (plan_.up) {
       const V dup = grad.unpack() * value;

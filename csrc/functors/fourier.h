@@ -82,7 +82,7 @@ struct Fourier {
     return kFolded ? by_angle : by_angle * omega<V>(arguments);
   }
 
- private:
+ protected:
   template <class Arguments>
   FA_INLINE static int harmonics(const Arguments& arguments) {
     return Harmonics ? Harmonics : arguments.sizes.first;

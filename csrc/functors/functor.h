@@ -13,6 +13,8 @@
 //   sums.add(j, a, b)        adds a * b to the gradient of column j
 //
 // A backward pass that needs the value calls both, and the compiler shares their common steps.
+// It cannot do so across a branch. A functor with one has a type Point<V> and a function `point`,
+// which takes those steps once. Its result then stands for x: see point_of.
 #pragma once
 #include "call.h"
 #include "math/primitives.h"
@@ -22,6 +24,21 @@ namespace {
 
 template <class... Functors>
 struct FunctorList {};
+
+template <class Functor, class = void>
+constexpr bool kHasPoint = false;
+template <class Functor>
+constexpr bool kHasPoint<Functor, std::void_t<typename Functor::template Point<float>>> = true;
+
+// What `value` and `backward` take as x.
+template <class Functor, class V, class Arguments>
+FA_INLINE auto point_of(const V& x, const Arguments& arguments) {
+  if constexpr (kHasPoint<Functor>) {
+    return Functor::point(x, arguments);
+  } else {
+    return x;
+  }
+}
 
 template <int Width, int Constants, bool Noisy, bool Centered>
 struct FixedForm {

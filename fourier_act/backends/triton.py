@@ -12,6 +12,7 @@ from fourier_act.backends.interface import Backend, BackendUnavailable
 from fourier_act.backends.layout import Layout
 from fourier_act.catalogue.definition import FUNCTORS
 from fourier_act.contract.formulas import philox, signature
+from fourier_act.contract.formulas.residual import base_of
 from fourier_act.contract.op import MAXOUT, Op
 
 # Importing this module loads Triton, so only `backends.load` does.
@@ -24,7 +25,7 @@ OLDEST_TRITON = (3, 6)
 if tuple(map(int, triton.__version__.split(".")[:2])) < OLDEST_TRITON:
     raise BackendUnavailable(f"it needs Triton 3.6 or later, and found {triton.__version__}")
 
-from fourier_act_triton import fourier, launches, rational, runtime  # noqa: E402
+from fourier_act_triton import fourier, launches, rational, residual, runtime  # noqa: E402
 from fourier_act_triton.call import Call, DeviceFunctor  # noqa: E402
 
 
@@ -54,6 +55,10 @@ def _call(op: Op) -> Call:
     if op.functor == "fourier":
         functor = fourier.functor(op.sizes, signature(op).width)
         constants = (constants[0], constants[0] / math.pi)
+    elif op.functor == "residual":
+        base = base_of(op)
+        functor = residual.functor(op.sizes, signature(op).width, base and _generated(base.functor))
+        constants = (constants[0], constants[0] / math.pi, constants[1])
     elif op.functor == "rational":
         functor = rational.functor(op.sizes, signature(op).width)
     else:
@@ -126,4 +131,6 @@ def load(device: torch.device, functor: str, dtype: torch.dtype) -> Backend:
     (_check_interpreter if runtime.INTERPRETED else _check_gpu)(device)
     if functor in FUNCTORS:
         _generated(functor)
+    elif functor == "residual":
+        _generated("gelu")  # If the source of one base can be saved, so can the others'.
     return Fused("triton", forward, backward)

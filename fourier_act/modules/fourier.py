@@ -12,6 +12,7 @@ from fourier_act.atomic import FilePath
 from fourier_act.contract import private
 from fourier_act.contract.arguments import checked_flag, checked_integer
 from fourier_act.contract.checks import check_floating
+from fourier_act.contract.formulas import residual
 from fourier_act.contract.formulas.fourier import MAX_HARMONICS
 from fourier_act.contract.op import Op
 from fourier_act.curves.checkpoints import RESIDUAL, take_author_curve
@@ -213,16 +214,20 @@ class FourierActivation(Activation):
                 self.omega = self._start.omega
 
     def is_one_functor(self) -> bool:
-        return self._series is None
+        return self._series is None or residual.fuses(bases.fixed_op(parameter(self, "base")))
 
     def bind(self) -> tuple[Op, Tensor]:
-        if not self.is_one_functor():
+        op, table = self._bind_series()
+        if self._series is None:
+            return op, table
+        base = bases.fixed_op(parameter(self, "base"))
+        if not residual.fuses(base):
             raise ValueError(f"a series on {self.base} is not one functor; call the module")
-        return self._bind_series()
+        return residual.on_base(op, base), table
 
     def _composed(self, x: Tensor) -> Tensor:
         op, table = self._bind_series()
-        series = activate(op, x, table)
+        series = activate(residual.on_base(op, None), x, table)
         return bases.called(parameter(self, "base"), x) + series
 
     def _bind_series(self) -> tuple[Op, Tensor]:

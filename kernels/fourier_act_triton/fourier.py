@@ -21,18 +21,18 @@ def _column(arguments: tl.tuple, j: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
 
 
 @device_function
-def _omega(arguments: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
+def omega_of(arguments: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     return _column(arguments, PLAN.width - 1, PLAN) if PLAN.sizes[1] else arguments[1][0]
 
 
 @device_function
 def _first_harmonic(x: tl.tensor, arguments: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     if x.dtype.is_fp64():
-        angle = x * _omega(arguments, PLAN)
+        angle = x * omega_of(arguments, PLAN)
         point = tl.cos(angle), tl.sin(angle)
     elif PLAN.sizes[1]:
         # omega / pi is rounded once, which keeps the phase within two ulps of x.
-        rate = _omega(arguments, PLAN).to(tl.float64) * (1.0 / PI)
+        rate = omega_of(arguments, PLAN).to(tl.float64) * (1.0 / PI)
         point = cos_sin_of_half_turns(x * rate.to(tl.float32))
     else:
         point = cos_sin_of_half_turns(x * arguments[1][1])
@@ -75,7 +75,7 @@ def backward(
         sums = add(sums, 0, grad, PLAN)
         if PLAN.sizes[1]:
             sums = add(sums, 2 * K + 1, by_angle * x, PLAN)
-    return by_angle * _omega(arguments, PLAN), sums
+    return by_angle * omega_of(arguments, PLAN), sums
 
 
 @cache

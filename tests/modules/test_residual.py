@@ -3,9 +3,14 @@
 import copy
 import io
 import json
+import math
 
 import pytest
 import torch
+from support import blocks, inputs
+from support.backends import each_fused_backend, kernel_calls
+from support.cases import DTYPES
+from support.graphs import results
 from torch import nn
 
 import fourier_act as fa
@@ -67,6 +72,118 @@ def test_it_starts_as_the_base_and_learns_at_once(base):
     torch.testing.assert_close(act(x), act.base(x.clone()), rtol=2e-6, atol=2e-6)
     act(x).sum().backward()
     assert act.coefficients.grad.all()
+
+
+FUSED = {
+    "gelu": ["gelu", fa.GELU(), nn.GELU()],
+    "gelu_tanh": ["gelu_tanh", fa.GELUTanh(), fa.GELU("tanh"), nn.GELU("tanh")],
+    "silu": ["silu", fa.SiLU(), nn.SiLU(), nn.SiLU(inplace=True)],
+    "swish": ["swish", fa.Swish(0.5)],
+    "relu": ["relu", fa.ReLU(), nn.ReLU(), nn.ReLU(inplace=True)],
+    "relu2": ["relu2", fa.ReLU2()],
+    "quick_gelu": ["quick_gelu"],
+}
+on_fused_backends = pytest.mark.parametrize("backend", each_fused_backend(), indirect=True, ids=str)
+
+
+@on_fused_backends
+@pytest.mark.parametrize("name", FUSED)
+def test_it_is_one_kernel_each_way_and_keeps_only_its_input(backend, name):
+    for base in FUSED[name]:
+        act = bent(base).to(backend.device)
+        x = inputs.normal((64,), device=backend.device).requires_grad_()
+        with kernel_calls() as calls:
+            found = results(act, x, act)
+        assert len(calls) == 2
+        assert [each for each in blocks.kept_tensors(act, x) if each.shape == x.shape] == [x]
+
+        def apart(x, act=act):
+            return act.base(x * 1) + series(x, act.coefficients, 1).float()
+
+        torch.testing.assert_close(found, results(apart, x, act))
+
+
+@on_fused_backends
+@pytest.mark.parametrize("kind", [*blocks.BLOCKS, blocks.Packed])
+@pytest.mark.parametrize("options", [{}, {"channels": blocks.WIDE, "learn_omega": True}])
+def test_a_block_fuses_it(backend, kind, options):
+    act = bent(nn.SiLU(), **options, device=backend.device, dtype=torch.float64)
+    block, x = blocks.make(kind, act, backend.device), blocks.tokens(backend.device)
+    blocks.assert_follows_layers(block, x)
+    with kernel_calls() as calls:
+        block(x).sum().backward()
+    assert {call.op.functor for call in calls} == {"residual"}
+    if kind is not blocks.Packed:
+        assert len(calls) == 2
+        assert blocks.count_kept_wide(block, x) == blocks.expected_kept(block)
+
+
+@pytest.mark.parametrize("kind", [*blocks.BLOCKS, blocks.Packed])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_block_takes_an_unfused_base(kind, recompute):
+    act = bent(nn.Sequential(nn.ELU(inplace=True))).double()
+    blocks.assert_follows_layers(blocks.make(kind, act, recompute=recompute), blocks.tokens())
+
+
+def test_a_hook_on_the_base_runs():
+    act, x = bent(nn.GELU()), torch.randn(9)
+    act.base.register_forward_hook(lambda module, given, output: output * 0)
+    torch.testing.assert_close(act(x), series(x, act.coefficients, 1).float())
+    with pytest.raises(ValueError, match="is not one functor"):
+        act.bind()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("options", [{}, {"harmonics": 5, "omega": 1e3, "learn_omega": True}])
+@pytest.mark.parametrize("name", [*FUSED, "elu"])
+def test_a_series_of_zeros_adds_nothing_anywhere(kernels, name, options, dtype):
+    largest = torch.finfo(dtype).max
+    ends = torch.tensor([largest, -largest, math.inf, -math.inf, math.nan], dtype=dtype)
+    x = torch.cat([inputs.wide_range(dtype)[::16], inputs.far_range(dtype)[::8], ends])
+    act = fa.FourierActivation(**options, base=name, device=kernels.device, dtype=dtype)
+    x = x.to(kernels.device)
+    found, expected = results(act, x, act), results(act.base, x, act.base)
+    error = 0 if name in ("relu", "elu") else max(torch.finfo(dtype).eps, 2e-6 * dtype.itemsize / 8)
+    error = min(error, 2e-12) if dtype is torch.float64 else error
+    torch.testing.assert_close(found[:2], expected, rtol=error, atol=error, equal_nan=True)
+    assert all(gradient.isfinite().all() for gradient in found[2:])
+
+
+def tiny_model():
+    act = bent(nn.GELU(), omega=0.5, learn_omega=True)
+    unfused = act.on(nn.ELU(inplace=True))
+    return nn.Sequential(act, fa.GatedFFN(8, 16, act.on("silu")), unfused, bent("relu", channels=8))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [4, 4096])
+def test_it_compiles_without_a_graph_break(rows):
+    model, x = tiny_model(), torch.randn(rows, 8)
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(
+        results(compiled, x, model), results(model, x, model), rtol=1e-4, atol=1e-4
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strict", [False, True])
+def test_it_exports_as_standard_operators(strict):
+    model, x = tiny_model(), torch.randn(4, 8)
+    program = torch.export.export(model, (x,), strict=strict)
+    assert "fourier_act" not in program.graph_module.code
+    torch.testing.assert_close(program.module()(x), model(x))
+
+
+def test_torch_fx_traces_it():
+    model, x = tiny_model(), torch.randn(4, 8)
+    torch.testing.assert_close(torch.fx.symbolic_trace(model)(x), model(x))
+
+
+def test_a_configuration_selects_it():
+    act = fa.get_activation("fourier", 6, fourier_base="SiLU", fourier_per_channel=True)
+    assert (type(act.base), act.coefficients.shape) == (fa.SiLU, (6, 5))
+    assert not act.coefficients.any()
 
 
 def test_a_cast_keeps_the_series_in_float32_and_takes_the_base_along():

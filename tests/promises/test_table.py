@@ -40,7 +40,7 @@ def test_known_values(case):
     assert getattr(fa.functional, case.name)(KNOWN_AT).tolist() == known
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", [case for case in CASES if not case.base], ids=str)
 def test_the_function_gives_the_bits_of_the_module(case):
     module, x = case.build(channels=3, axis=1), inputs.normal((2, 3, 5))
     arguments = {**case.constants, **{name: getattr(module, name) for name in case.learnable}}

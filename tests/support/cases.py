@@ -1,12 +1,12 @@
 """The table that drives the promises: every activation, at its defaults and away from them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 
 import fourier_act as fa
-from support.oracles import ORACLES
+from support.oracles import ORACLES, on_base
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 IMAGENET_CURVE = (0.21817653, 0.11933743, -0.42374375, 0.83152562, -0.59184718)
@@ -19,10 +19,11 @@ class Case:
     arguments: dict = field(default_factory=dict)  # of the class
     state: dict = field(default_factory=dict)  # values that training might have reached
     training: bool = False
+    base: "Case | None" = None  # of a residual curve
 
     @property
     def oracle(self):
-        return ORACLES[self.name]
+        return on_base(self.base.oracle, self.base.constants) if self.base else ORACLES[self.name]
 
     @property
     def learnable(self):
@@ -46,7 +47,8 @@ class Case:
     def build(self, device="cpu", dtype=torch.float32, channels=None, axis=-1):
         """The module. If it can have `channels`, no two of them have the same parameters."""
         placed = {"channels": channels, "axis": axis} if channels and self.has_channels else {}
-        module = class_of(self.name)(**self.arguments, **placed)
+        base = {"base": self.base.build()} if self.base else {}
+        module = class_of(self.name)(**self.arguments, **placed, **base)
         draws = np.random.default_rng(0)
         with torch.no_grad():
             for name, parameter in module.named_parameters():
@@ -75,6 +77,11 @@ def series(harmonics, label="", **arguments):
     """Random coefficients: in a fitted curve the high harmonics are too small to show a fault."""
     init = np.random.default_rng(harmonics).normal(size=2 * harmonics + 1).tolist()
     return variant("fourier", f"K={harmonics}{label}", harmonics=harmonics, init=init, **arguments)
+
+
+def residual(base, harmonics, label="", **arguments):
+    base = Case(base) if isinstance(base, str) else base
+    return replace(series(harmonics, f"{label},on_{base}", **arguments), base=base)
 
 
 def ratio(version, m, n):
@@ -130,6 +137,12 @@ VARIANTS = [
     series(3, omega=0.3),
     series(21, ",learned_omega", omega=1.3, learn_omega=True),
     series(64),
+    residual("gelu", 2),
+    residual("gelu_tanh", 4, omega=0.5),
+    residual("silu", 1, omega=0.5),
+    residual(variant("swish", beta=-1.7), 2, ",learned_omega", omega=0.7, learn_omega=True),
+    residual("relu", 2, omega=3.0),
+    residual("relu2", 3),
     *[variant("raf", version=version) for version in "BCDN"],
     variant("raf", approx_func="relu"),
     variant("raf", "scaled", input_scaling=True),
@@ -150,4 +163,7 @@ def pick(*ids):
 
 
 # One of each kind that a loop around a formula must tell apart.
-KINDS = pick("silu", "mpelu", "fourier", "raf", "abs_relu", "raf:scaled", "eelu:training")
+KINDS = pick(
+    *("silu", "mpelu", "fourier", "raf", "abs_relu"),
+    *("fourier:K=2,on_gelu", "raf:scaled", "eelu:training"),
+)

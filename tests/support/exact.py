@@ -20,7 +20,8 @@ HIGH_DEGREE_FACTOR = 50
 # A growing exponential can overflow before a small factor brings it back.
 EARLY_OVERFLOW = 1e34
 ORACLE_LIMIT = 1e260
-VECTORS = ("coefficients", "numerator", "denominator")
+SERIES = ("coefficients", "residual_coefficients")
+VECTORS = (*SERIES, "numerator", "denominator")
 NOISE_SEED = 7
 
 
@@ -187,23 +188,29 @@ class _Formula:
             errors["value"] = errors["value"] + VALUE_ERROR * np.maximum(x, 0)
         if self.dtype.itemsize == 2:
             for key in self.columns:
-                size = 1 if key[0] == "coefficients" else 1 + abs(exact[key])
+                size = 1 if key[0] in SERIES else 1 + abs(exact[key])
                 errors[key] = np.maximum(errors[key], SIXTEEN_BIT_TERM_ERROR * size)
         factor = self.scale * (self._raf_factor(x) if self.case.name == "raf" else 1)
         return {key: factor * error for key, error in errors.items()}
 
     def _fourier_errors(self, x):
-        sizes = [abs(column.value) for column in self.arguments["coefficients"]]
+        name = self.case.learnable[0]
+        sizes = [abs(column.value) for column in self.arguments[name]]
         omega = self.columns.get(("omega", 0), self.arguments["omega"])
         orders = [*range(1, len(sizes) // 2 + 1)] * 2
         weighted = list(zip(orders, sizes[1:], strict=True))
         errors = {
             "value": sizes[0] + sum(k * size for k, size in weighted),
             "x": sizes[0] + sum(omega * k * k * size for k, size in weighted),
-            **{("coefficients", j): k for j, k in enumerate([0, *orders])},
+            **{(name, j): k for j, k in enumerate([0, *orders])},
         }
         errors["omega", 0] = errors["x"] * abs(x) / omega  # the slope in x, times x / omega
-        return {key: FOURIER_ERROR * error for key, error in errors.items()}
+        errors = {key: FOURIER_ERROR * error for key, error in errors.items()}
+        if base := self.case.base:  # The two bounds add up.
+            exact = base.oracle.formula(Dual(x, {"x": 1.0}), **base.constants)
+            errors["value"] = errors["value"] + VALUE_ERROR * (1 + abs(exact.value))
+            errors["x"] = errors["x"] + 2 * VALUE_ERROR * (1 + abs(exact.slopes["x"]))
+        return errors
 
     def _raf_factor(self, x):
         numerator, d = self.arguments["numerator"], self.arguments["denominator"]

@@ -335,3 +335,12 @@ def fourier(x, coefficients, omega=1):
         a, b = coefficients[k], coefficients[harmonics + k]
         total = total + (a * wave.map(np.real) + b * wave.map(np.imag))
     return total
+
+
+def on_base(base, constants):
+    """The oracle of a residual curve."""
+
+    def formula(x, residual_coefficients, omega=1):
+        return base.formula(x, **constants) + fourier(x, residual_coefficients, omega)
+
+    return Oracle(formula, None, ("residual_coefficients",), base.kinks)

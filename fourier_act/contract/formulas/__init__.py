@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fourier_act.catalogue.definition import FUNCTORS, NOISY
-from fourier_act.contract.formulas import fourier, rational
+from fourier_act.contract.formulas import fourier, rational, residual
 from fourier_act.contract.op import MAXOUT, ROWS_CENTERED, ROWS_SCALED, ROWS_UNCHANGED, Op
 
 
@@ -19,6 +19,8 @@ class Signature(NamedTuple):
 def signature(op: Op) -> Signature:
     if op.functor == "fourier":
         return Signature(fourier.width(op.sizes), 1)
+    if op.functor == residual.NAME:
+        return Signature(residual.width(op.sizes), 2)
     if op.functor == "rational":
         return Signature(rational.width(op.sizes), 0, ROWS_SCALED)
     if op.sizes:
@@ -26,7 +28,7 @@ def signature(op: Op) -> Signature:
     if op.functor == MAXOUT:
         return Signature(0, 0)
     if op.functor not in FUNCTORS:
-        names = ["fourier", "rational", MAXOUT, *FUNCTORS]
+        names = ["fourier", residual.NAME, "rational", MAXOUT, *FUNCTORS]
         raise ValueError(f"functor must be one of {', '.join(names)}, got {op.functor!r}")
     functor = FUNCTORS[op.functor]
     rows = ROWS_CENTERED if functor.definition.centering else ROWS_UNCHANGED
@@ -45,6 +47,9 @@ def evaluate(op: Op, x: Tensor, columns: Sequence[Tensor], noise: Tensor | None)
     """The functor alone, on table columns that broadcast against x."""
     if op.functor == "fourier":
         return fourier.series(x, columns, op.sizes, op.constants[0])
+    if op.functor == residual.NAME:
+        series, base = residual.series(x, columns, op.sizes, op.constants[0]), residual.base_of(op)
+        return series if base is None else evaluate(base, x, (), None) + series
     if op.functor == "rational":
         return rational.ratio(x, columns, op.sizes)
     if op.functor == MAXOUT:
