@@ -2,7 +2,7 @@
 
 SUITES = (
     *("fourier", "catalogue", "gated", "small", "neighbours", "sweep"),
-    *("blocks", "model", "study", "patched", "peaks"),
+    *("curves", "blocks", "model", "study", "patched", "peaks"),
 )
 GPU_SUITES = ("bandwidth",)
 

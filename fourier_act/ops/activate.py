@@ -8,16 +8,8 @@ from torch import Tensor
 from fourier_act.backends import Backend
 from fourier_act.contract.op import COMPUTE_DTYPE, Op, Wanted
 from fourier_act.contract.private import quick_apply
-from fourier_act.ops import dispatch, registered
-
-
-def as_saved(tensor: Tensor | None, dtype: torch.dtype) -> Any:
-    """In its own dtype. A saved-tensor hook may hand back another, which a kernel misreads."""
-    if tensor is None or tensor.dtype == dtype:
-        return tensor
-    if not dtype.is_floating_point:
-        raise TypeError(f"a saved-tensor hook must keep the seed {dtype}, got {tensor.dtype}")
-    return tensor.to(dtype)
+from fourier_act.ops import higher, registered
+from fourier_act.ops.saved import as_saved
 
 
 def _keep(ctx: Any, operands: tuple[Tensor | None, ...], backend: Backend, op: Op) -> None:
@@ -46,7 +38,7 @@ class Activate(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (backend, op), needs, dtype = ctx.call, ctx.needs_input_grad, grad.dtype
         x, table, up, seed = ctx.saved_tensors
-        backend = dispatch.for_backward(backend, op, grad, x, table, up)
+        backend = higher.for_backward(backend, op, grad, x, table, up)
         seed = None if seed is None else as_saved(seed, torch.int64)
         if x is None:
             return backend.forward(op, grad, None, None, seed), *[None] * (len(needs) - 1)

@@ -8,11 +8,11 @@ from torch import Tensor
 from fourier_act.backends import Backend
 from fourier_act.contract.op import COMPUTE_DTYPE, Op
 from fourier_act.contract.private import quick_apply
-from fourier_act.ops import dispatch
-from fourier_act.ops.activate import as_saved
+from fourier_act.ops import higher
 from fourier_act.ops.blocks import passes, sealed
 from fourier_act.ops.blocks.passes import Kept, Operands
 from fourier_act.ops.blocks.products import without_autocast
+from fourier_act.ops.saved import as_saved
 
 
 class BlockSettings(NamedTuple):
@@ -57,7 +57,7 @@ class Block(torch.autograd.Function):
             return None, *sealed.backward(backend.name, op, operands, grad, needs)
         pairs = range(0, len(hidden), 2)
         kept = [Kept(hidden[i : i + 2], hidden_grads[i : i + 2]) for i in pairs]
-        backend = dispatch.for_backward(backend, op, grad, *operands[:3])
+        backend = higher.for_backward(backend, op, grad, *operands[:3])
         with without_autocast(grad):
             return None, *passes.backward(backend, op, operands, rows, grad, needs, kept)
 
