@@ -1,7 +1,7 @@
 """The benchmarks. Run them with `python -m bench`; docs/benchmarks.md describes the method."""
 
 SUITES = (
-    *("fourier", "catalogue", "gated", "small", "neighbours", "sweep"),
+    *("fourier", "catalogue", "gated", "fuse", "small", "neighbours", "sweep"),
     *("curves", "blocks", "model", "study", "patched", "peaks"),
 )
 GPU_SUITES = ("bandwidth",)
