@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from fourier_act.modules.base import Activation
+from fourier_act.modules.fuse import Fused
 from fourier_act.modules.maxout import Maxout
 
 
@@ -23,7 +24,7 @@ def activation_parameters(model: nn.Module) -> list[nn.Parameter]:
 
 
 def _live_activations(module: nn.Module) -> Iterator[nn.Module]:
-    if is_ours(module):
+    if is_ours(module) or isinstance(module, Fused):
         yield module
         return
     for child in (live_module(module),) if is_adapted(module) else module.children():

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support.backends import kernel_calls
 from support.blocks import kept_tensors
 from support.written import CHANNELS, Snake, Written, assert_same, is_fused, results
 from torch import nn
@@ -194,9 +195,13 @@ def test_checkpointing_from_the_first_call(x, reentrant):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_inference(x, mode):
+@pytest.mark.parametrize("rows", [3, 8192])
+def test_inference(mode, rows):
     with mode():
-        torch.testing.assert_close(fa.fuse(Snake())(x), Snake()(x))
+        fused, x = fa.fuse(Snake()), torch.randn(rows, CHANNELS)
+        with kernel_calls() as calls:
+            torch.testing.assert_close(fused(x), Snake()(x))
+    assert len(calls) == (rows > 3)
 
 
 def test_second_derivatives(x):
@@ -274,3 +279,8 @@ def test_a_pickle_opens_in_a_new_process_with_no_compiler(x, tmp_path):
         text=True,
     )
     assert done.stdout.splitlines() == ["True []", "True [True]"], done.stderr
+
+
+def test_its_parameters_count_as_an_activations():
+    block = fa.FeedForward(3, CHANNELS, fa.fuse(Snake()))
+    assert fa.activation_parameters(block) == [block.act.alpha]

@@ -78,18 +78,22 @@ def fuse(module: AnyModule, example: Tensor | None = None) -> AnyModule:
 
 
 def binding(
-    layer: object, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    layer: object, shape: Sequence[int], dtype: torch.dtype, device: torch.device, around: Op
 ) -> tuple[Op, Tensor | None] | None:
-    """For gates and blocks: a fused module's functor and table, for a contiguous input like this.
+    """For gates and blocks: a fused module's functor and table, for an input like this.
 
-    None for any other layer, and where the module has to be called.
+    `around` has the rest of the call, such as dropout. None for any other layer, and where the
+    module has to be called.
     """
     if not isinstance(layer, Fused) or is_compiling() or is_intercepted(layer):
         return None
+    if around.packed and shape:
+        shape = (*shape[:-1], shape[-1] // 2)
     trace = fusable_trace(layer, super(Fused, layer).forward, Input(shape, dtype, device))
     if trace is None or trace.overwrites or trace.dtype is not dtype:
         return None
     kernel = kernel_for(trace.program)
     if not kernel.has_slope or trace.widest not in (dtype, torch.float32):
         return None
-    return kernel.bind(trace.columns, trace.axis, dtype, device)
+    op, table = kernel.bind(trace.columns, trace.axis, dtype, device)
+    return around._replace(functor=op.functor, constants=op.constants, axis=op.axis), table

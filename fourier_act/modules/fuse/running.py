@@ -1,22 +1,26 @@
 """A call of a module: as a kernel where that gives the same, and otherwise as it is written."""
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from fourier_act.backends import PREFERRED, BackendUnavailable
+from fourier_act.backends import PREFERRED, BackendUnavailable, requested
 from fourier_act.contract.op import COMPUTE_DTYPE
 from fourier_act.contract.private import transforming
 from fourier_act.modules.fuse.errors import CannotFuse
-from fourier_act.modules.fuse.kernels import Kernel, kernel_for
+from fourier_act.modules.fuse.kernels import kernel_for
 from fourier_act.modules.fuse.programs import Program, X
 from fourier_act.modules.fuse.tracing import Input, Trace
 from fourier_act.modules.layers import is_intercepted, is_ordinary
 from fourier_act.ops.router import activate
 
 Forward = Callable[[Tensor], Tensor]
+
+# In inference on this many elements, tracing costs more than a kernel saves.
+_FEW = 32768
 
 
 def run_fused(module: nn.Module, forward: Forward, x: Tensor) -> Tensor:
@@ -29,6 +33,8 @@ def run_fused(module: nn.Module, forward: Forward, x: Tensor) -> Tensor:
 def fusable_trace(module: nn.Module, forward: Forward, x: Input) -> Trace | None:
     """None if the forward has to run as it is written."""
     if transforming() or x.dtype not in COMPUTE_DTYPE or x.device.type not in PREFERRED:
+        return None
+    if not (torch.is_grad_enabled() or requested.name) and math.prod(x.shape) <= _FEW:
         return None
     try:
         trace = traced(module, forward, x)
@@ -62,7 +68,7 @@ def run_trace(trace: Trace, x: Tensor) -> Tensor:
 
 
 def _evaluate(trace: Trace, program: Program, x: Tensor, result: torch.dtype) -> Tensor:
-    kernel: Kernel = kernel_for(program)
+    kernel = kernel_for(program)
     dtype = _kernel_dtype(trace)
     op, table = kernel.bind(trace.columns, trace.axis, dtype, x.device)
     x = x if kernel.has_slope else x.detach()

@@ -90,7 +90,7 @@ class Trace:
         self._versions: list[int | None] = []
         self._made: list[ref[StandIn]] = []
         self._failure: Exception | None = None
-        self._context = self._current_context()
+        self._device_type, self._is_grad_enabled = x.device.type, torch.is_grad_enabled()
         self._places = torch.empty(x.shape, device="meta")
 
         given = Storage(X, x.dtype)
@@ -117,11 +117,6 @@ class Trace:
         if [private.version(each) for each in self.columns] != self._versions:
             raise CannotFuse("it changes a tensor in place after using it")
         return output.storage_
-
-    def _current_context(self) -> tuple[bool, torch.dtype | None]:
-        kind = self.x.device.type
-        is_cast = torch.is_autocast_enabled(kind)
-        return torch.is_grad_enabled(), torch.get_autocast_dtype(kind) if is_cast else None
 
     def _stand_in(self, storage: Storage, places: Tensor) -> StandIn:
         made = places.as_subclass(StandIn)
@@ -153,7 +148,7 @@ class Trace:
     ) -> StandIn:
         if name not in ARITHMETIC and name not in LOGIC:
             raise _no_kernel_has(name)
-        autocast = self._autocast(name)
+        self._check_grad_mode(name)
         if keywords:
             inplace = inplace or bool(keywords.get("inplace"))
             if keywords.get("out") is not None:
@@ -166,7 +161,7 @@ class Trace:
         operands = tuple([self._operand(name, each, places) for each in given])
         step = Step(name, function, operands, tuple(keywords), inplace)
         kinds = [_kind_of(each) for each in given]
-        dtype = _result_dtype(function, step.keywords, self.x.device, autocast, *kinds)
+        dtype = _result_dtype(function, step.keywords, self.x.device, self._autocast(), *kinds)
         if dtype is not self.x.dtype and dtype.is_floating_point:
             self._allow(name, dtype)
         self.steps.append(step)
@@ -179,11 +174,13 @@ class Trace:
         target.storage_.value = result
         return target
 
-    def _autocast(self, name: str) -> torch.dtype | None:
-        is_grad_enabled, autocast = self._current_context()
-        if is_grad_enabled != self._context[0]:
+    def _check_grad_mode(self, name: str) -> None:
+        if torch.is_grad_enabled() is not self._is_grad_enabled:
             raise CannotFuse(f"it calls {name} under no_grad, or in an autograd Function")
-        return autocast
+
+    def _autocast(self) -> torch.dtype | None:
+        kind = self._device_type
+        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
     def _allow(self, name: str, dtype: torch.dtype) -> None:
         """Computing in more bits than the forward does is no change. Rounding x is one."""
@@ -258,7 +255,7 @@ class Trace:
         source, places = arguments[0], self._ask_shape(name, function, arguments, keywords)
         if type(source) is not StandIn:
             return places
-        self._autocast(name)
+        self._check_grad_mode(name)
         if any(isinstance(each, torch.dtype) for each in (*arguments, *keywords.values())):
             raise CannotFuse("it reads its input's bits, with view")
         if name not in _PERMUTING and places.shape != source.places.shape:
@@ -279,7 +276,7 @@ class Trace:
         source, cast = arguments[0], self._ask_type(name, function, arguments, keywords)
         if type(source) is not StandIn:
             return cast
-        self._autocast(name)
+        self._check_grad_mode(name)
         storage = source.storage_
         if not isinstance(cast, Tensor) or cast.device != self.x.device:
             raise _no_kernel_has(name)
@@ -312,7 +309,7 @@ class Trace:
     def _prelu(self, name: str, function: Any, arguments: Any, keywords: Any) -> Any:
         x, weight = (*arguments, *keywords.values())
         shape = [-1, *[1] * (x.dim() - 2)] if x.dim() > 1 else []
-        if self._autocast(name) is not None or weight.dtype is not x.dtype:
+        if self._autocast() is not None or weight.dtype is not x.dtype:
             raise Misfit("it calls prelu on mixed dtypes")
         return self._record(name, _broadcast_prelu, (x, weight.reshape(shape)), {})
 
