@@ -21,6 +21,5 @@ from fourier_act.modules.fuse import fuse as fuse
 from fourier_act.modules.maxout import *
 from fourier_act.modules.parameters import activation_parameters as activation_parameters
 from fourier_act.modules.rational import *
-from fourier_act.plotting import plot_curves as plot_curves
 
 __version__ = "0.2.0"

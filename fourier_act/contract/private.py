@@ -118,6 +118,14 @@ def constant_result(function: AnyFunction) -> AnyFunction:
 # Autograd
 
 
+_top_hooks = _either(getattr(_native, "_autograd", None), "_top_saved_tensors_default_hooks", None)
+
+
+def saved_tensor_hooks() -> object:
+    """The innermost pair, or None. Where that cannot be told, something that equals nothing."""
+    return _top_hooks(False) if _top_hooks else object()
+
+
 def quick_apply(function: Any) -> Callable[..., Any]:
     """A Function's `apply`, without the wrappers that serve torch.func: a tenth of a small call."""
     if not _has(function, "_backward_cls"):

@@ -60,6 +60,12 @@ def test_this_torch_has_them_all(private):
     assert not private.MISSING
 
 
+def test_the_innermost_saved_tensor_hooks(private):
+    with torch.autograd.graph.saved_tensors_hooks(abs, repr):
+        assert private.saved_tensor_hooks() == (abs, repr)
+    assert private.saved_tensor_hooks() is None
+
+
 def test_what_is_in_memory(private):
     dense, zero = torch.ones(2, 2), torch._efficientzerotensor(2)
     for has_storage in (private.has_storage, private._storage_is_readable):

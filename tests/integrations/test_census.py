@@ -18,7 +18,11 @@ import fourier_act as fa
 
 PAGE = ROOT / "docs/models.md"
 HEADER = "| Library | Architecture | What the plain patch does |\n|---|---|---|\n"
-SHAPES = ("fused MLP", "fused gate")
+OUTCOMES = {
+    "fused MLP": "Fuses the MLPs.",
+    "fused gate": "Fuses the gates.",
+    "rebuilt": "Rebuilds the activations in backward.",
+}
 
 
 def kept_bytes(model, run):
@@ -36,12 +40,11 @@ def results(model, run):
 
 
 def row(library, name, report):
-    shapes = [shape for shape in SHAPES if any(shape in each.outcome for each in report.replaced)]
-    if shapes:
-        outcome = "Fuses the " + " and the ".join(each.split()[1] + "s" for each in shapes)
-    else:
-        outcome = f"Leaves `{report.left[0].found.partition('(')[0]}`: {report.left[0].outcome}"
-    return f"| {library} | {name} | {outcome}. |\n"
+    said = [each.outcome for each in report.replaced]
+    outcome = " ".join(text for key, text in OUTCOMES.items() if any(key in each for each in said))
+    if not said:
+        outcome = f"Leaves `{report.left[0].found.partition('(')[0]}`: {report.left[0].outcome}."
+    return f"| {library} | {name} | {outcome or 'Makes each activation one kernel.'} |\n"
 
 
 @pytest.mark.slow
@@ -57,7 +60,7 @@ def test_outputs_gradients_bytes_kept_and_the_published_table(library, name):
 
     (published,) = (each for each in PAGE.read_text("utf-8").splitlines() if f"| {name} |" in each)
     saved = kept_bytes(original, run) - kept_bytes(model, run)
-    assert saved > 0 if "Fuses" in published else saved == 0
+    assert saved == 0 if "Leaves" in published else saved > 0
     assert bool(report.replaced) == (saved > 0)
 
     fa.patch(named, "fourier")

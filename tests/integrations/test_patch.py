@@ -431,7 +431,7 @@ def test_gradient_checkpointing_replays_the_fused_dropout(reentrant):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_transformers_checkpoints_a_layer_that_runs_on_stand_ins(reentrant):
+def test_transformers_checkpoints_a_layer_that_runs_its_own_code(reentrant):
     found = []
     for checkpointed in (False, True):
         model, run = census.build("transformers", "bart")
@@ -441,9 +441,9 @@ def test_transformers_checkpoints_a_layer_that_runs_on_stand_ins(reentrant):
         assert len(fa.patch(model.train()).replaced) == 4
         with kernel_calls() as calls:
             run(model).sin().sum().backward()
-        found.append(([each.grad for each in model.parameters()], len(calls)))
-    assert_close(found[0][0], found[1][0])
-    assert found[0][1] < found[1][1]
+        assert len(calls) >= 12  # forward, again for the weight's gradient, and backward
+        found.append([each.grad for each in model.parameters()])
+    assert_close(*found)
 
 
 @pytest.mark.parametrize("activation", ["raf", "fourier"])

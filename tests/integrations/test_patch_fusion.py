@@ -3,6 +3,7 @@
 import collections
 import copy
 import io
+import pickle
 from unittest import mock
 
 import pytest
@@ -90,7 +91,7 @@ class CountsOnInPlace(Mlp):
 class AmongOtherCode(Mlp):
     def forward(self, x, scale=2):
         y = F.dropout(self.act(self.fc1(x.flip(0))), 0.1, training=False)
-        return self.fc2(y).flip(1) * scale if isinstance(self.act, nn.GELU) else x
+        return self.fc2(y).flip(1) * scale
 
 
 class Inherits(Mlp):
@@ -143,7 +144,9 @@ def twins(model):
     return model, fused, fa.patch(fused)
 
 
-@pytest.mark.parametrize("kind", [Mlp, Gated, Functional, AmongOtherCode, Inherits])
+@pytest.mark.parametrize(
+    "kind", [Mlp, Gated, Functional, AmongOtherCode, ReturnsTheHiddenValueIfAsked]
+)
 def test_a_users_own_mlp_is_fused(kind):
     model, fused, report = twins(kind())
     assert "in a fused MLP" in str(report)
@@ -163,10 +166,6 @@ def test_a_users_own_mlp_is_fused(kind):
         Stores,
         Branches,
         AddsInPlace,
-        AsksForAType,
-        Logs,
-        ReturnsTheHiddenValueIfAsked,
-        ProjectsWithoutGradients,
         CountsOnInPlace,
         lambda: Mlp(AlmostGelu()),
         lambda: Mlp(nn.Softplus(beta=2)),
@@ -181,6 +180,18 @@ def test_what_would_change_or_gain_nothing_is_left(build):
     assert_close(outcome(fused), outcome(model), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("kind", [Inherits, AsksForAType, Logs, ProjectsWithoutGradients])
+def test_code_that_a_trace_cannot_show_runs_as_it_is(kind):
+    model, fused, report = twins(kind())
+    assert "rebuilt in backward for fc2" in str(report)
+    assert_close(outcome(fused), outcome(model))
+
+
+def test_an_argument_that_no_trace_gave():
+    model, fused, _ = twins(ReturnsTheHiddenValueIfAsked())
+    assert_close(fused(X, both=True), model(X, both=True))
+
+
 @pytest.mark.parametrize("name", sorted(set(ACT2CLS) - {"linear", "xielu"}))
 def test_each_activation_of_transformers_keeps_its_values(name):
     model, fused, report = twins(Gated(ACT2FN[name]))
@@ -192,7 +203,7 @@ def test_each_activation_of_transformers_keeps_its_values(name):
 def test_several_operators_become_one_kernel_outside_an_mlp_too():
     model, fused, report = twins(Stores(ACT2FN["gelu_new"]))
     assert str(report) == "Replaced 1:\n  act: NewGELUActivation() -> fa.GELUTanh()"
-    assert type(fused.act) is type(model.act)
+    assert isinstance(fused.act, type(model.act))
     with kernel_calls() as calls:
         assert_close(outcome(fused), outcome(model))
     assert len(calls) == 2
@@ -427,8 +438,40 @@ def test_function_calls_among_other_code_are_replaced_while_they_stay_the_same()
     hidden = F.mish(model.second(F.mish(model.first(X)).flip(0)) + X)
     assert_close(model(X), model.head(hidden).sigmoid())
     model.repeats = 2
-    with pytest.raises(RuntimeError, match="called 5 activation functions, and 3"):
+    with pytest.raises(RuntimeError, match="make those functions submodules"):
         model(X)
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.fc1, self.fc2 = nn.Conv1d(3, 2, 1), nn.Linear(4, 6), nn.Linear(6, 4)
+        self.logits = False
+        self.double()
+
+    def forward(self, x):
+        x = F.max_pool1d(F.relu(self.conv(x)), 2)
+        x = self.fc2(F.relu(self.fc1(x.view(x.size(0), -1))))
+        return x if self.logits else -x
+
+
+def test_a_forward_with_replaced_calls_follows_its_flags_also_in_a_pickle():
+    fa.patch(model := Classifier(), "mish")
+    pooled = F.max_pool1d(F.mish(model.conv(X)), 2).flatten(1)
+    expected = model.fc2(F.mish(model.fc1(pooled)))
+    assert_close(model(X), -expected)
+    model.logits = True
+    for each in (pickle.loads(pickle.dumps(model)), model):
+        assert_close(each(X), expected)
+        assert_close(torch.vmap(each)(X[None])[0], expected)
+
+
+def test_a_call_that_is_replaced_later_is_replaced_in_its_parents_mlp_too():
+    attention = pytest.importorskip("diffusers.models.attention")
+    model = attention.FeedForward(4, activation_fn="gelu").double()
+    assert "in a fused MLP" in str(fa.patch(model))
+    fa.patch(model.net[0], "mish", targets="fused_activation")
+    assert_close(model(X), model.net[2](F.mish(model.net[0].proj(X))))
 
 
 @pytest.mark.slow
@@ -443,7 +486,7 @@ def test_a_modules_own_code_compiles_as_one_graph(build, activation):
 
 
 @pytest.mark.slow
-def test_blocks_on_stand_ins_share_one_compiled_graph_that_is_fused():
+def test_rewritten_blocks_share_one_compiled_graph_that_is_fused():
     class Block(Functional):
         def forward(self, x):
             return x + self.fc2(F.gelu(self.fc1(x), approximate="tanh"))

@@ -1,50 +1,36 @@
 """Works out the fusion of one method, from its traces."""
 
-import inspect
 import operator
-from collections import defaultdict
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import torch
-import torch.nn.functional as F
 from torch import fx, nn
 
+from fourier_act.integrations.fusion.assumptions import Assumptions, assumptions_of
 from fourier_act.integrations.fusion.matching import Match, mlp_around, path_of_call
-from fourier_act.integrations.fusion.methods import (
-    Fusion,
-    fusions_of,
-    obstacle_to_fusing,
-)
+from fourier_act.integrations.fusion.rebuilding import REBUILT
+from fourier_act.integrations.fusion.rewriting import Forward, rewritten
 from fourier_act.integrations.fusion.shapes import (
     Equivalent,
     LoneActivation,
     Mlp,
     PackedMlp,
     PlainMlp,
-    find,
 )
-from fourier_act.integrations.fusion.stand_ins import Routes, function_step, route
-from fourier_act.integrations.inspection.copies import unfused
-from fourier_act.integrations.inspection.projections import is_dense, mixing_of
+from fourier_act.integrations.inspection.projections import calls_linear, is_dense, mixing_of
 from fourier_act.integrations.inspection.roles import ATTENTION, source_of
 from fourier_act.integrations.inspection.tracing import (
     LayerCall,
     Path,
     Trace,
     call_of,
+    flags_in_a_trace,
     methods_using,
-    names_in,
-    names_reached,
     trace,
 )
-from fourier_act.integrations.inspection.traits import (
-    FUNCTION_NAMES,
-    Traits,
-    is_function,
-    traits_of,
-)
+from fourier_act.integrations.inspection.traits import Traits, is_function, traits_of
+from fourier_act.modules.elementwise import WithBuiltin
 from fourier_act.modules.layers import is_fusable, is_intercepted
 from fourier_act.modules.parallel import suits_any_shard
 from fourier_act.modules.parameters import is_ours
@@ -52,10 +38,6 @@ from fourier_act.modules.parameters import is_ours
 # PyTorch keeps only their output, which the next projection needs anyway.
 KEEP_THEIR_OUTPUT = ("relu", "tanh", "sigmoid")
 _BLOCKS = ("feed_forward", "gated_feed_forward", "packed_feed_forward")
-ABOUT_CLASSES = ("isinstance", "super", "type")
-# An autograd Function's `apply`, and torch.is_tensor, see through a stand-in for a value.
-NEED_REAL_TENSORS = ("apply", "is_tensor")
-_SCALARS = (bool, int, float, str, type(None))
 
 
 class Request(NamedTuple):
@@ -68,6 +50,41 @@ class Request(NamedTuple):
 
 
 Requests = dict[tuple[int, str], Request]
+# The projection before each activation that has to know whether it gets one rank's columns.
+Sources = dict[Path, Path]
+
+
+@dataclass
+class Variant:
+    """A method's fused forward, in training or in evaluation."""
+
+    assumptions: Assumptions
+    arguments: tuple[str, ...]
+    forward: Forward
+    mlps: tuple[Mlp, ...]
+    sources: Sources
+
+
+@dataclass
+class Fusion:
+    """How a method runs. A pickle holds the first three fields, from which the rest follows."""
+
+    places: dict[Path, bool] = field(default_factory=dict)  # activations, and whether to recompute
+    is_split: bool = False  # whether an MLP may be spread over submodules, as BERT's is
+    # If submodules have replaced function calls in the method's own code, all of those calls.
+    replaced_calls: tuple[str, ...] = ()
+
+    variants: tuple[Variant, ...] = ()  # With none that suits, the method's own code runs.
+    mlps: tuple[Mlp, ...] = ()
+    sources: Sources = field(default_factory=dict)
+    optional: bool = False  # whether the model's own code is as good for a small inference
+    dropping: tuple[Path, ...] = ()  # the submodules that may drop values in an MLP
+
+    def __reduce__(self) -> Any:
+        return Fusion, (self.places, self.is_split, self.replaced_calls)
+
+    def __deepcopy__(self, copies: Any) -> "Fusion":
+        return self  # It holds paths, and no part of the model.
 
 
 def calls_a_block(module: nn.Module) -> bool:
@@ -75,126 +92,135 @@ def calls_a_block(module: nn.Module) -> bool:
     return bool(methods_using(module, *_BLOCKS))
 
 
-def traces_of(module: nn.Module, method: str, is_split: bool) -> list[Trace]:
-    """In both modes, and once with the other side of each branch on an argument."""
-    run = partial(trace, module, method, lambda call: is_split and _is_part_of_an_mlp(call))
-    return [run(training=True), run(), run(training=True, contrary=True, optional=True)]
+def fusion_for(
+    asked: Requests, module: nn.Module, method: str, is_split: bool, earlier: Fusion
+) -> Fusion:
+    """What the `earlier` fusion of the method has fused stays fused."""
+
+    def requests_in(traced: Trace) -> dict[Path, Request]:
+        return _requests(asked, traced, earlier, method)
+
+    is_split = is_split or earlier.is_split
+    entered = _holders_of_split_mlps(module, method, requests_in) if is_split else []
+    exact = exact_traces(module, method, entered)
+    traces = [each for _, each in exact] or [
+        trace(module, method, lambda call: call.path in entered, training=True)
+    ]
+    requests = {path: each for traced in traces for path, each in requests_in(traced).items()}
+    variants = [_variant(assumed, traced, requests) for assumed, traced in exact]
+    mlps = [mlp for each in variants if each for mlp in each.mlps]
+    if not exact:
+        mlps = _rebuilt_mlps(traces[0], requests)
+    mlps = [mlp for mlp in mlps if not isinstance(mlp, LoneActivation)]
+
+    sources = _sources(traces[0], requests)
+    calls = [call for call in traces[0].calls if call.inline and len(call.path) == 1]
+    now = [requests[call.path].layer if call.path in requests else call.current for call in calls]
+    is_replaced = method == "forward" and not all(map(is_function, now))
+    dropouts = [each for mlp in mlps for each in (mlp.dropout, mlp.output_dropout)]
+    return Fusion(
+        places=dict.fromkeys(sources, False)
+        | {mlp.act: requests[mlp.act].recompute for mlp in mlps},
+        is_split=bool(entered),
+        replaced_calls=inline_calls(traces[0]) if is_replaced else (),
+        variants=tuple(each for each in variants if each and (mlps or is_replaced)),
+        mlps=tuple(dict.fromkeys(mlps)),
+        sources=sources,
+        optional=not (is_replaced or sources)
+        and all(_is_one_operator(requests[mlp.act]) for mlp in mlps),
+        dropping=(*entered, *{each for each in dropouts if isinstance(each, tuple)}),
+    )
 
 
-def _is_part_of_an_mlp(call: LayerCall) -> bool:
-    layer, forward = call.layer, unfused(type(call.layer)).forward
+def _is_one_operator(request: Request) -> bool:
+    return request.traits.exact and not request.traits.composite
+
+
+def inline_calls(traced: Trace) -> tuple[str, ...]:
+    """The activation functions that the method's own code calls."""
+    own = (call for call in traced.calls if call.inline and len(call.path) == 1)
+    return tuple(call.layer.func.__name__ for call in own)
+
+
+def exact_traces(
+    module: nn.Module, method: str, entered: Collection[Path] = ()
+) -> list[tuple[Assumptions, Trace]]:
+    """One for each mode that the code tells apart. Empty if a trace could miss something."""
+    found = []
+    for training in (False, True):
+        assumed = assumptions_of(module, method, entered, flags_in_a_trace(training))
+        if not assumed.is_complete:
+            return []
+        traced = trace(module, method, lambda call: call.path in entered, training)
+        if not assumed.explain(traced) or any(map(_unpacks_a_layers_result, traced.nodes)):
+            return []
+        found.append((assumed, traced))
+        if not any(path[-1] == "training" for path in assumed.values):
+            break
+    return found if len({inline_calls(each) for _, each in found}) == 1 else []
+
+
+def _unpacks_a_layers_result(node: fx.Node) -> bool:
+    """A part of it may be None, which a placeholder never is."""
+    is_item = node.target is operator.getitem and isinstance(node.args[1], int | str)
+    return is_item and call_of(node.args[0]) is not None
+
+
+def _holders_of_split_mlps(
+    module: nn.Module, method: str, requests_in: Callable[[Trace], dict[Path, Request]]
+) -> list[Path]:
+    """The submodules that hold some layers of an MLP, and not all of them."""
+    entered: list[Path] = []
+
+    def enters(call: LayerCall) -> bool:
+        if may_be_a_part := _may_be_part_of_an_mlp(call.layer):
+            entered.append(call.path)
+        return may_be_a_part
+
+    traced = trace(module, method, enters, training=True)
+    holders: set[Path] = set()
+    for match in _matches(traced, requests_in(traced)).values():
+        layers = [path_of_call(node) for node in match.nodes if call_of(node)]
+        around = [{each for each in entered if path[: len(each)] == each} for path in layers]
+        if not set.intersection(*around):
+            holders.update(*around)
+    return sorted(holders)
+
+
+def _may_be_part_of_an_mlp(layer: nn.Module) -> bool:
     return (
         any(map(mixing_of, layer.children()))
         and not (mixing_of(layer) or is_ours(layer) or is_intercepted(layer))
         and not ATTENTION.search(type(layer).__name__.lower())
         and not calls_a_block(layer)
-        and not hasattr(forward, "__wrapped__")  # A decorator may need its module's real type.
     )
 
 
-def fusion_for(asked: Requests, module: nn.Module, method: str, is_split: bool) -> Fusion:
-    if obstacle_to_fusing(module, method) or calls_a_block(module):
-        return Fusion()
-    earlier = fusions_of(module).get(method, Fusion())
-    is_split = is_split or bool(earlier.entered)
-    traces = traces_of(module, method, is_split)
-    function = getattr(unfused(type(module)), method)
-    # A lone activation needs no trace that reaches it.
-    mentioned = [name for name in names_in(function) if (id(module), name) in asked]
-    requests: dict[Path, Request] = {(name,): asked[id(module), name] for name in mentioned}
-    requests |= _requests(asked, traces, earlier, method)
-    matches = _matches(traces, requests)
-
-    routes: Routes = {}
-    layers: set[Path] = set()
-    for node, match in matches.items():
-        request = requests[path_of_call(node)]
-        *inner, end = _routes(match, request)
-        if any(routes.get(each) for each in inner) or routes.get(end, True) is None:
-            return Fusion()  # An MLP of one mode is the start of another's.
-        routes |= {**dict.fromkeys(inner), end: _mlp(node, match, request)}
-        layers |= {path_of_call(each) for each in match.nodes if call_of(each)}
-    for path, lone in _lone_activations(traces, requests).items():
-        if path not in layers:
-            routes[route(".".join(path))] = lone
-            layers.add(path)
-
-    holders = {path[:end] for path in layers for end in range(1, len(path))}
-    entered = {path: unfused(type(find(module, path))) for path in sorted(holders)}
-    mlps = [mlp for mlp in routes.values() if mlp]
-    is_whole = len(mlps) == 1 and _is_whole(module, function, traces, list(matches.values()))
-    if not is_whole and any(type(mlp) is PackedMlp and not mlp.first for mlp in mlps):
-        return Fusion()  # No stand-in comes before its chunk.
-    names = names_reached(module, method)
-    names = names.union(*(names_reached(find(module, path), "forward") for path in entered))
-    # A stand-in for a layer can answer isinstance, but type() would tell it from the layer.
-    if "type" in names or not (is_whole or names.isdisjoint(NEED_REAL_TENSORS)):
-        return Fusion()
-    functions = {(): function} | {path: kind.forward for path, kind in entered.items()}
-    # One kernel for several operators is faster at any size, unless it needs stand-ins.
-    has_a_faster_kernel = is_whole and requests[mlps[0].act].traits.composite
-    dropouts = (each for mlp in mlps for each in (mlp.dropout, mlp.output_dropout))
-    return Fusion(
-        routes=routes,
-        paths=dict.fromkeys(sorted(layers), False) | dict.fromkeys(entered, True),
-        whole=mlps[0] if is_whole else None,
-        length=len(module) if isinstance(module, nn.Sequential) else None,
-        settings=tuple(each for at, f in functions.items() for each in _settings(module, at, f)),
-        idle=tuple(dict.fromkeys(path for match in matches.values() for path in match.idle)),
-        entered=tuple(entered.items()),
-        eager_only=not is_whole and not names.isdisjoint(ABOUT_CLASSES),
-        optional=all(mlp.equivalent for mlp in mlps) and not has_a_faster_kernel,
-        dropouts=tuple(dict.fromkeys(each for each in dropouts if isinstance(each, tuple))),
-    )
-
-
-def _requests(
-    asked: Requests, traces: list[Trace], earlier: Fusion, method: str
-) -> dict[Path, Request]:
-    """By path. What an earlier patch fused in this method stays fused."""
-    kept = {mlp.act: mlp for mlp in earlier.mlps}
+def _requests(asked: Requests, traced: Trace, earlier: Fusion, method: str) -> dict[Path, Request]:
     requests = {}
-    for call in (call for each in traces for call in each.calls):
+    for call in traced.calls:
         if call.inline and len(call.path) == 1 and method != "forward":
             continue  # Function calls are numbered within a forward.
         if call.key in asked:
             requests[call.path] = asked[call.key]
-        elif call.path in kept and (traits := traits_of(call.current)):
-            requests[call.path] = Request(call.current, traits, kept[call.path].recompute, True)
+        elif call.path in earlier.places and (traits := traits_of(call.current)):
+            requests[call.path] = Request(call.current, traits, earlier.places[call.path], True)
     return requests
 
 
-def _matches(traces: list[Trace], requests: dict[Path, Request]) -> dict[fx.Node, Match]:
-    """The MLPs that are worth fusing, by their activations' nodes in all the traces."""
-    found: dict[Path, dict[fx.Node, Match]] = defaultdict(dict)
-    calls = [node for each in traces for node in each.nodes if call_of(node)]
+def _matches(traced: Trace, requests: dict[Path, Request]) -> dict[fx.Node, Match]:
+    """The MLPs that are worth fusing, by their activations' nodes."""
+    found: dict[fx.Node, Match] = {}
     taken: set[fx.Node] = set()
-    for node in calls:
+    for node in filter(call_of, traced.nodes):
         request = requests.get(path_of_call(node))
-        if request and (match := mlp_around(node, taken)) and _can_start(match, node, request):
-            found[path_of_call(node)][node] = match
-            if _saves(match, request):
-                taken.update(match.nodes)
-    chosen: dict[fx.Node, Match] = {}
-    for path, matches in found.items():
-        # The layers that start an MLP get stand-ins, so they must never be called for another end.
-        inside = {node for match in matches.values() for node in match.nodes}
-        starts = {
-            path_of_call(node)
-            for match in matches.values()
-            for node in match.nodes
-            if call_of(node) and match.x in node.args
-        }
-        is_sole_use = all(node in inside for node in calls if path_of_call(node) in starts)
-        if is_sole_use and any(_saves(match, requests[path]) for match in matches.values()):
-            chosen |= matches
-    return chosen
-
-
-def _can_start(match: Match, activation: fx.Node, request: Request) -> bool:
-    """With no projection before it, a function has no stand-in, and a change in place shows."""
-    is_a_call = activation.meta["call"].inline and is_function(request.layer)
-    return match.nodes[0] is not activation or not (request.traits.inplace or is_a_call)
+        if not (request and (match := mlp_around(node, taken)) and _saves(match, request)):
+            continue
+        # With no projection before it, a change in place could be meant for other code.
+        if match.nodes[0] is not node or not request.traits.inplace:
+            found[node] = match
+            taken.update(match.nodes)
+    return found
 
 
 def _saves(match: Match, request: Request) -> bool:
@@ -202,100 +228,75 @@ def _saves(match: Match, request: Request) -> bool:
         return False
     if "up" in match.fields or match.shape is PackedMlp:
         return True
-    formula = request.traits.formula
-    keeps_input = formula is None or formula.name not in KEEP_THEIR_OUTPUT
     is_asked_for = request.forced or (request.recompute and "first" in match.fields)
-    return "last" in match.fields and (keeps_input or match.drops or is_asked_for)
+    return "last" in match.fields and (_keeps_input(request) or match.drops or is_asked_for)
 
 
-def _routes(match: Match, request: Request) -> list[str]:
-    """That of each value in the MLP, as the stand-ins will spell it."""
-    routes: dict[fx.Node, str] = {}
-    for node in match.nodes:
-        call = call_of(node)
-        operands = [
-            routes[each] for each in node.args if isinstance(each, fx.Node) and each in routes
-        ]
-        if call is not None and call.inline and is_function(request.layer):
-            step = function_step(call.layer.func, (), call.layer.keywords)
-        elif call is not None:
-            step = ".".join(call.path)
-        elif node.target is F.dropout:
-            step = function_step(F.dropout, node.args[1:], node.kwargs)
-        elif node.target is operator.getitem:
-            step = f"half{node.args[1]}"
-        elif node.target is operator.mul:
-            step = "mul"
-        else:  # the chunk, of which only the halves count
-            routes[node] = operands[0] if operands else "x"
-            continue
-        routes[node] = route(step, *operands)
-    return list(routes.values())
+def _keeps_input(request: Request) -> bool:
+    return request.traits.formula is None or request.traits.formula.name not in KEEP_THEIR_OUTPUT
+
+
+def _variant(assumed: Assumptions, traced: Trace, requests: dict[Path, Request]) -> Variant | None:
+    matches = _matches(traced, requests)
+    mlps = [_mlp(node, match, requests[path_of_call(node)]) for node, match in matches.items()]
+    # A submodule may take the place of any other function call, now or later.
+    for node in traced.nodes:
+        if (call := call_of(node)) and call.inline and node not in matches:
+            matches[node] = Match(node.all_input_nodes[0], [node])
+            mlps.append(LoneActivation(call.path, function=call.layer))
+    if not mlps:
+        return None
+    assumed.idle += [path for match in matches.values() for path in match.idle]
+    fused = {mlp.act for mlp in mlps if mlp.first}
+    return Variant(
+        assumed,
+        tuple(str(node.target) for node in traced.nodes if node.op == "placeholder"),
+        rewritten(traced, list(matches.values())),
+        tuple(mlps),
+        {path: each for path, each in _sources(traced, requests).items() if path not in fused},
+    )
 
 
 def _mlp(activation: fx.Node, match: Match, request: Request) -> Mlp:
-    mlp = match.shape(path_of_call(activation), _equivalent(request), **match.fields)
-    if activation.meta["call"].inline and is_function(request.layer):
-        mlp = replace(mlp, function=request.layer)
-    if match.shape is PlainMlp and not mlp.first:
-        mlp = replace(mlp, source=_source(activation))
+    call, formula = activation.meta["call"], request.traits.formula
+    equivalent = Equivalent.of(request.layer, formula) if formula and request.traits.exact else None
+    mlp = match.shape(call.path, equivalent, call.layer if call.inline else None, **match.fields)
     return replace(mlp, recompute=request.recompute and bool(mlp.first and mlp.last))
 
 
-def _equivalent(request: Request) -> Equivalent | None:
-    formula = request.traits.formula
-    return Equivalent.of(request.layer, formula) if formula and request.traits.exact else None
+def _rebuilt_mlps(traced: Trace, requests: dict[Path, Request]) -> list[Mlp]:
+    """Those that keep less under `Rebuilding`."""
+    mlps = []
+    for node, match in _matches(traced, requests).items():
+        request = requests[path_of_call(node)]
+        is_plain = match.shape is PlainMlp and not match.drops
+        reads_it = any(each > node and _is_linear(each) for each in match.nodes)
+        if is_plain and reads_it and _reaches_a_kernel(request):
+            mlps.append(_mlp(node, match, request._replace(recompute=False)))
+    return mlps
 
 
-def _source(activation: fx.Node) -> Path:
-    source = source_of(activation)
-    return path_of_call(source) if source and is_dense(source.meta["call"].layer) else ()
+def _reaches_a_kernel(request: Request) -> bool:
+    """When the module's own code calls it."""
+    layer, traits = request[:2]
+    if traits.formula and traits.formula.name in REBUILT and (traits.exact or is_ours(layer)):
+        return not traits.inplace
+    if is_ours(layer):
+        return is_fusable(layer) and not isinstance(layer, WithBuiltin)
+    return traits.exact and traits.composite
 
 
-def _lone_activations(traces: list[Trace], requests: dict[Path, Request]) -> dict[Path, Mlp]:
-    """Outside an MLP a stand-in puts one kernel for several operators, or tells of a shard."""
-    sources: dict[Path, set[Path]] = {path: set() for path in sorted(requests)}
-    for node in (node for each in traces for node in each.nodes if call_of(node)):
-        if path_of_call(node) in requests:
-            sources[path_of_call(node)].add(_source(node))
-    lone: dict[Path, Mlp] = {}
-    for path, found in sources.items():
-        layer, traits = requests[path][:2]
-        source = found.pop() if len(found) == 1 else ()
-        if is_ours(layer) and source and not suits_any_shard(layer):
-            lone[path] = LoneActivation(path, source=source)
-        elif traits.exact and traits.composite and not traits.inplace and len(path) == 1:
-            lone[path] = LoneActivation(path, _equivalent(requests[path]))
-    return lone
+def _is_linear(node: fx.Node) -> bool:
+    return (call := call_of(node)) is not None and calls_linear(call.layer)
 
 
-def _settings(module: nn.Module, path: Path, function: Any) -> list[tuple[Path, Any]]:
-    """The flags and numbers that a method of the module at `path` mentions, also in its configs."""
-    names, owner = sorted(names_in(function) - {"training"}), find(module, path)
-    values = {(*path, name): inspect.getattr_static(owner, name, ...) for name in names}
-    for holder in names:
-        if not callable(config := vars(owner).get(holder)):
-            fields = getattr(config, "__dict__", {})
-            values |= {(*path, holder, name): fields.get(name, ...) for name in names}
-    return [(at, value) for at, value in values.items() if type(value) in _SCALARS]
-
-
-def _is_whole(module: nn.Module, function: Any, traces: list[Trace], matches: list[Match]) -> bool:
-    """Whether the method is one MLP and nothing else, so that its code need not run."""
-    if len(matches) != len(traces):
-        return False
-    for each, match in zip(traces, matches, strict=True):
-        *nodes, output = each.nodes
-        if nodes != [match.x, *match.nodes] or output.args != (match.nodes[-1],):
-            return False
-        if not each.exact or each.stores or any(len(call.path) > 1 for call in each.calls):
-            return False
-    if function is nn.Sequential.forward:
-        return type(module).__iter__ is nn.Sequential.__iter__  # type: ignore[attr-defined]
-    # A trace shows no print, global flag or helper function, so the code may mention none.
-    if function.__closure__ or function.__kwdefaults__ or hasattr(function, "__wrapped__"):
-        return False
-    known = {call.path[0] for call in traces[0].calls} | {"chunk", "nn", "functional"}
-    known |= {path[0] for path, _ in _settings(module, (), function)} | FUNCTION_NAMES
-    others = (function.__globals__.get(name) for name in names_in(function) - known)
-    return all(any(each is allowed for allowed in (torch, nn, F)) for each in others)
+def _sources(traced: Trace, requests: dict[Path, Request]) -> Sources:
+    found: dict[Path, set[Path]] = {}
+    for node in filter(call_of, traced.nodes):
+        request, source = requests.get(path_of_call(node)), source_of(node)
+        if request and is_ours(request.layer) and not suits_any_shard(request.layer):
+            is_known = source is not None and is_dense(source.meta["call"].layer)
+            found.setdefault(path_of_call(node), set()).add(
+                path_of_call(source) if is_known else ()
+            )  # type: ignore[arg-type]
+    return {path: source for path, (source, *others) in found.items() if source and not others}

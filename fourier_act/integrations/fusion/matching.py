@@ -16,7 +16,6 @@ from fourier_act.integrations.fusion.shapes import (
     PackedMlp,
     PlainMlp,
 )
-from fourier_act.integrations.fusion.stand_ins import rate_of
 from fourier_act.integrations.inspection.projections import (
     is_dense,
     is_linear_convolution,
@@ -53,15 +52,11 @@ def mlp_around(activation: fx.Node, taken: set[fx.Node]) -> Match | None:
         return None
 
     def is_inner(node: fx.Node) -> bool:
-        same_context = node.meta["context"] == activation.meta["context"]
-        return (
-            len(node.users) == 1 and same_context and not node.meta["stored"] and node not in taken
-        )
+        return len(node.users) == 1 and not node.meta.get("stored") and node not in taken
 
     def following(node: fx.Node) -> fx.Node | None:
         """The only reader, if nothing happens between the two."""
-        is_next = is_inner(node) and node.next in node.users
-        return node.next if is_next and node.next.meta["context"] == node.meta["context"] else None
+        return node.next if is_inner(node) and node.next in node.users else None
 
     match = _gate(activation, is_inner) or _plain_start(activation, is_inner)
     _add_dropouts(match, "dropout", following)
@@ -146,6 +141,11 @@ def _add_dropouts(match: Match, name: str, following: Callable[[fx.Node], fx.Nod
 
 def _dropout(node: fx.Node) -> Dropout | None:
     if node.target is F.dropout and node.all_input_nodes == [node.args[0]]:
-        return float(rate_of(*node.args[1:], **node.kwargs))  # type: ignore[arg-type]
+        return float(_rate_of(*node.args[1:], **node.kwargs))  # type: ignore[arg-type]
     is_dropout = type(layer_of(node)) in (nn.Dropout, nn.Identity) and _takes_one_value(node)
     return path_of_call(node) if is_dropout else None
+
+
+def _rate_of(p: float = 0.5, training: bool = True, inplace: bool = False) -> float:
+    """Of F.dropout with these arguments."""
+    return p if training else 0.0

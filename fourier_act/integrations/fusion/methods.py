@@ -1,111 +1,133 @@
 """Gives a module fused methods, and takes them away again.
 
 The module keeps its submodules and parameters, and gets a subclass of its own class. Pickled
-models name `Fusion`, its fields and `blank`.
+models name `Fusion`, `Itself` and `blank`.
 """
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, is_grad_enabled, nn
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from fourier_act.contract import private
-from fourier_act.integrations.fusion.shapes import Mlp, find
-from fourier_act.integrations.fusion.stand_ins import (
-    REDIRECTS,
-    OwnCode,
-    Routes,
-    view_class,
-)
+from fourier_act.integrations.fusion.analysis import Fusion, Sources, Variant, fusion_for
+from fourier_act.integrations.fusion.rebuilding import Rebuilding
+from fourier_act.integrations.fusion.shapes import FUSIONS, Equivalent, find, told_of_shards
 from fourier_act.integrations.inspection.copies import unfused
-from fourier_act.integrations.inspection.tracing import Path
-from fourier_act.modules.layers import dropout_rate, is_intercepted
+from fourier_act.modules.layers import is_ordinary
+from fourier_act.modules.parameters import is_ours
+from fourier_act.ops.distributed.local_shards import distributed_weight
 
 FEW_ELEMENTS = 8192
+Fusions = dict[str, Fusion | Equivalent]  # by method; an activation's own forward has the second
 
 
-@dataclass(frozen=True)
-class Fusion:
-    """The MLPs of one method, and what they take for granted."""
+def _run(module: nn.Module, name: str, own: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A call of a fused method, whose own code is `own`."""
+    fusion = module.__dict__.get(FUSIONS, {}).get(name)
+    if fusion is None:
+        return own(module, *args, **kwargs)
+    if isinstance(fusion, Equivalent):
+        suits = len(args) == 1 and not kwargs and is_ordinary(args[0]) and fusion.equals(module)
+        is_fused = suits and not private.transforming()
+        return fusion.ours(args[0]) if is_fused else own(module, *args, **kwargs)
+    is_idle = (args and _gains_nothing(fusion, module, args[0])) or private.transforming()
+    if is_idle and not fusion.replaced_calls:
+        return own(module, *args, **kwargs)
 
-    routes: Routes = field(default_factory=dict)
-    paths: dict[Path, bool] = field(default_factory=dict)  # True for a module that holds layers
-    whole: Mlp | None = None  # if the method is that MLP and nothing else
-    length: int | None = None  # of an nn.Sequential
-    settings: tuple[tuple[Path, Any], ...] = ()  # the flags and numbers that the code reads
-    idle: tuple[Path, ...] = ()  # layers inside an MLP that do nothing, as nn.Identity
-    entered: tuple[
-        tuple[Path, type[nn.Module]], ...
-    ] = ()  # the submodules that an MLP is split over
-    eager_only: bool = False  # The code asks for classes, which torch.compile would see through.
-    optional: bool = False  # whether the model's own code is as good for a small inference
-    dropouts: tuple[Path, ...] = ()
-
-    @property
-    def mlps(self) -> list[Mlp]:
-        return [mlp for mlp in self.routes.values() if mlp is not None]
-
-    def gains_nothing(self, module: nn.Module, x: Any) -> bool:
-        """As in generating a token, where nothing is kept and our checks would cost the most."""
-        if not self.optional or module.training or is_grad_enabled() or is_dynamo_compiling():
-            return False
-        if type(x) is not Tensor or x.numel() > FEW_ELEMENTS:
-            return False
-        # A checkpoint may run it again with gradients, and must then draw the same masks.
-        return not self.dropouts or not any(_drops(module, path) for path in self.dropouts)
-
-    def suits(self, module: nn.Module) -> bool:
-        """Whether the module is still as it was traced."""
-        if self.eager_only and is_dynamo_compiling():
-            return False
-        try:
-            for path, kind in self.entered:
-                child = find(module, path)
-                if not isinstance(child, kind) or is_intercepted(child):
-                    return False
-            for path, value in self.settings:
-                now = find(module, path)
-                if type(now) is not type(value) or now != value:
-                    return False
-            for path in self.idle:
-                layer = find(module, path)
-                if not isinstance(layer, nn.Module) or dropout_rate(layer) != 0:
-                    return False
-        except AttributeError:
-            return False
-        return True
+    variant, values = _suitable(fusion, module, args, kwargs)
+    if variant is None and fusion.replaced_calls:
+        variant, values = _after_a_change(module, args, kwargs)
+    if variant is not None:
+        output = _with_sources(module, variant.sources, variant.forward, variant.mlps, *values)
+        # A layer or a hook may have just stored something that the method reads.
+        if variant.assumptions.values_hold(module):
+            return output
+        if fusion.replaced_calls:
+            raise _changed_too_much(module)
+    if fusion.mlps and is_grad_enabled() and not is_compiling():
+        with Rebuilding():
+            return _with_sources(module, fusion.sources, own, *args, **kwargs)
+    return _with_sources(module, fusion.sources, own, *args, **kwargs)
 
 
-def _drops(module: nn.Module, path: Path) -> bool:
-    try:
-        return bool(find(module, path).training)
+def _gains_nothing(fusion: Fusion, module: nn.Module, x: Any) -> bool:
+    """As in generating a token, where nothing is kept and our checks would cost the most."""
+    if not fusion.optional or module.training or is_grad_enabled() or is_dynamo_compiling():
+        return False
+    if type(x) is not Tensor or x.numel() > FEW_ELEMENTS:
+        return False
+    try:  # A checkpoint may run it again with gradients, and must then draw the same masks.
+        return not any(find(module, path).training for path in fusion.dropping)
     except AttributeError:
         return False
 
 
-def _fused_method(base: type, name: str) -> Callable[..., Any]:
-    original = getattr(base, name)
+def _suitable(
+    fusion: Fusion, module: nn.Module, args: Any, kwargs: dict[str, Any]
+) -> tuple[Variant | None, Any]:
+    """The variant for this call, and the arguments in their order."""
+    for variant in fusion.variants:
+        named = variant.arguments[len(args) :]
+        if len(args) + len(kwargs) == len(variant.arguments) and all(n in kwargs for n in named):
+            values = (*args, *[kwargs[name] for name in named])
+            # The code may ask whether an argument is None, and a trace would not show it.
+            if all(each is not None for each in values) and variant.assumptions.hold(module):
+                return variant, values
+    return None, ()
 
+
+def _after_a_change(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Variant, Any]:
+    """Its own code would call the activation functions that have been replaced."""
+    if not is_dynamo_compiling():
+        earlier = vars(module)[FUSIONS]["forward"]
+        fusion = fusion_for({}, module, "forward", False, replace(earlier, is_split=False))
+        variant, values = _suitable(fusion, module, args, kwargs)
+        if variant is not None and fusion.replaced_calls == earlier.replaced_calls:
+            vars(module)[FUSIONS] = {**fusions_of(module), "forward": fusion}
+            return variant, values
+    raise _changed_too_much(module)
+
+
+def _changed_too_much(module: nn.Module) -> RuntimeError:
+    return RuntimeError(
+        f"{type(module).__name__}.forward no longer makes the calls of activation functions that "
+        "fourier_act.patch replaced: make those functions submodules, and patch again"
+    )
+
+
+def _with_sources(
+    module: nn.Module, sources: Sources, function: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """function(module, ...). Under tensor parallelism, its curves are told of their shards."""
+    hidden = []
+    for path, source in sources.items():
+        with suppress(AttributeError):  # The layers have been changed since.
+            projection, layer = find(module, source), find(module, path)
+            if distributed_weight(projection) is not None and is_ours(layer):
+                own = find(module, path[:-1]).__dict__
+                hidden.append((own, path[-1], own.get(path[-1])))
+                own[path[-1]] = told_of_shards(projection, layer)  # in front of the submodule
+    try:
+        return function(module, *args, **kwargs)
+    finally:
+        for own, name, before in hidden:
+            del own[name]
+            if before is not None:
+                own[name] = before
+
+
+def _fused_method(base: type, name: str) -> Callable[..., Any]:
     def fused(self: Any, *args: Any, **kwargs: Any) -> Any:
-        fusion = self.__dict__.get("_fusions", {}).get(name)
-        is_idle = fusion is None or (args and fusion.gains_nothing(self, args[0]))
-        if is_idle or private.transforming() or not fusion.suits(self):
-            if REDIRECTS not in self.__dict__:
-                return getattr(base, name)(self, *args, **kwargs)
-            fusion = Fusion()
-        if fusion.whole and len(args) == 1 and not kwargs and getattr(base, name) is original:
-            layers = private.children(self)
-            if fusion.length in (None, len(layers)) and None not in layers.values():
-                return fusion.whole.forward(self, args[0])
-        code = OwnCode(self, fusion.routes, fusion.paths)
-        return code.finish(code.run(self.view_class(code, self), name, args, kwargs))
+        return _run(self, name, getattr(base, name), args, kwargs)
 
     # torch.compile limits the variants of each code object, so each class gets its own.
     fused.__code__ = fused.__code__.replace(co_name=f"fused_{name}")
-    return functools.wraps(original)(fused)
+    return functools.wraps(getattr(base, name))(fused)
 
 
 @functools.cache
@@ -113,6 +135,10 @@ def _subclass(base: Any, methods: tuple[str, ...]) -> type[nn.Module]:
     def __reduce_ex__(self: nn.Module, protocol: Any) -> Any:
         reduced = base.__reduce_ex__(self, 2)
         return (blank, (base, methods), *reduced[2:]) if type(self) is made else reduced
+
+    def __setstate__(self: nn.Module, state: Any) -> None:
+        base.__setstate__(self, state)
+        _work_out_again(self)
 
     def __prepare_scriptable__(self: nn.Module) -> None:
         raise RuntimeError(
@@ -124,31 +150,43 @@ def _subclass(base: Any, methods: tuple[str, ...]) -> type[nn.Module]:
         **{name: _fused_method(base, name) for name in methods},
         "unfused_class": base,
         "__reduce_ex__": __reduce_ex__,
+        "__setstate__": __setstate__,
         "__prepare_scriptable__": __prepare_scriptable__,
         # Libraries choose what to shard, checkpoint or trace by these two names of a class.
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
     }
-    made = type(base)(base.__name__, (base,), members)
-    made.view_class = view_class(made)
-    return made  # type: ignore[no-any-return]
+    made: type[nn.Module] = type(base)(base.__name__, (base,), members)
+    return made
 
 
 def blank(base: Any, methods: tuple[str, ...]) -> nn.Module:
     return object.__new__(_subclass(base, methods))
 
 
-def fusions_of(module: nn.Module) -> dict[str, Fusion]:
-    return dict(vars(module).get("_fusions", {}))
+def _work_out_again(module: nn.Module) -> None:
+    """After unpickling, from the code that the module's class has now."""
+    fusions = fusions_of(module)
+    for method, stored in fusions.items():
+        if isinstance(stored, Fusion) and not (stored.variants or stored.mlps or stored.sources):
+            with suppress(AttributeError):  # In a cycle, a submodule may be yet to be unpickled.
+                fusion = fusion_for({}, module, method, False, stored)
+                if fusion.replaced_calls == stored.replaced_calls:
+                    fusions[method] = fusion
+    vars(module)[FUSIONS] = fusions
 
 
-def set_fusions(module: nn.Module, fusions: dict[str, Fusion]) -> None:
-    """By the names of their methods. With none, the module is of its own class again."""
+def fusions_of(module: nn.Module) -> Fusions:
+    return dict(vars(module).get(FUSIONS, {}))
+
+
+def set_fusions(module: nn.Module, fusions: Fusions) -> None:
+    """With none, the module is of its own class again."""
     kind = type(module)
     base: Any = unfused(kind)
-    vars(module)["_fusions"] = fusions
+    vars(module)[FUSIONS] = fusions
     if not fusions:
-        del vars(module)["_fusions"]
+        del vars(module)[FUSIONS]
     # A class that FSDP or a parametrization has put on top of ours has to stay.
     if kind is base or "unfused_class" in vars(kind):
         module.__class__ = _subclass(base, tuple(sorted(fusions))) if fusions else base

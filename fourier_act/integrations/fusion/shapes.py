@@ -1,4 +1,4 @@
-"""The shapes of MLP, each with its forward. Pickled models name these classes and their fields.
+"""The shapes of MLP, each with its forward.
 
 A shape holds only the paths of its layers, and looks them up at each call. So a layer that is
 wrapped, hooked or replaced later is called as it then is.
@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fourier_act.contract import private
+from fourier_act.integrations.inspection.copies import unfused
 from fourier_act.integrations.inspection.projections import is_linear_convolution
 from fourier_act.integrations.inspection.tracing import Path
 from fourier_act.integrations.inspection.traits import Formula
@@ -32,6 +34,7 @@ from fourier_act.modules.parallel import on_columns_of
 from fourier_act.modules.parameters import is_ours
 from fourier_act.ops.distributed.local_shards import distributed_weight
 
+FUSIONS = "_fusions"  # the attribute in which a module holds those of its methods
 Dropout = Path | float  # a layer, or the rate of a call of F.dropout
 
 
@@ -41,13 +44,17 @@ def find(module: Any, path: Path) -> Any:
     return module
 
 
+def _has_layer(module: nn.Module, path: Path) -> bool:
+    return path[-1] in private.children(find(module, path[:-1]))
+
+
 def _unchanged(x: Tensor) -> Tensor:
     return x
 
 
 @dataclass(frozen=True)
 class Equivalent:
-    """Our activation for one of another library, which stays in the model."""
+    """Our activation for one of another library, which stays in the model. Pickles name it."""
 
     formula: Formula
     ours: nn.Module = field(compare=False)
@@ -58,14 +65,14 @@ class Equivalent:
     def of(layer: Any, formula: Formula) -> "Equivalent":
         if not isinstance(layer, nn.Module):
             return Equivalent(formula, formula.module(), layer, ())
-        common = vars(nn.Module())
+        common = {*vars(nn.Module()), FUSIONS}
         settings = tuple(each for each in vars(layer).items() if each[0] not in common)
-        return Equivalent(formula, formula.module(), type(layer).forward, settings)
+        return Equivalent(formula, formula.module(), unfused(type(layer)).forward, settings)
 
     def equals(self, layer: Any) -> bool:
         if not isinstance(layer, nn.Module):
             return layer is self.known
-        if type(layer).forward is not self.known or is_intercepted(layer):
+        if unfused(type(layer)).forward is not self.known:
             return False
         for name, value in self.settings:
             now = layer.__dict__.get(name)
@@ -80,9 +87,8 @@ class Mlp:
 
     act: Path
     equivalent: Equivalent | None = None
-    function: Any = field(default=None, compare=False)  # if the code calls one, and no submodule
+    function: Any = field(default=None, compare=False)  # called until a submodule takes its place
     first: Path = ()
-    source: Path = ()  # without `first`, the projection whose columns the activation gets
     dropout: Dropout = 0.0
     last: Path = ()
     output_dropout: Dropout = 0.0
@@ -93,14 +99,13 @@ class Mlp:
         raise NotImplementedError
 
     def activation(self, module: nn.Module, x: Tensor) -> Layer:
-        layer: Layer = find(module, self.act) if self.function is None else self.function
-        if self.equivalent is not None and (
-            self.function is not None or self.equivalent.equals(layer)
-        ):
-            return self.equivalent.ours if is_ordinary(x) else layer
-        if self.source and is_ours(layer):
-            return _told_of_shards(find(module, self.source), layer)
-        return layer
+        is_a_call = self.function is not None and not _has_layer(module, self.act)
+        layer: Layer = self.function if is_a_call else find(module, self.act)
+        if self.equivalent is None or not is_ordinary(x):
+            return layer
+        is_hooked = isinstance(layer, nn.Module) and is_intercepted(layer)
+        is_equal = is_a_call or (not is_hooked and self.equivalent.equals(layer))
+        return self.equivalent.ours if is_equal else layer
 
     def projection(self, module: nn.Module, path: Path, x: Tensor) -> Any:
         if not path:
@@ -119,7 +124,7 @@ class Mlp:
         return lambda hidden: last(apply_dropout(hidden, dropout))
 
 
-def _told_of_shards(projection: Any, activation: Layer, parts: int = 1) -> Layer:
+def told_of_shards(projection: Any, activation: Layer, parts: int = 1) -> Layer:
     """Under tensor parallelism, a shared curve has to know that it gets one rank's columns."""
     if distributed_weight(projection) is None:
         return activation
@@ -132,7 +137,7 @@ def _dropout(module: nn.Module, dropout: Dropout) -> Any:
 
 @dataclass(frozen=True)
 class LoneActivation(Mlp):
-    """An activation that is in no MLP."""
+    """A call of an activation function that is in no MLP."""
 
     def forward(self, module: nn.Module, x: Tensor) -> Tensor:
         return self.activation(module, x)(x)
@@ -179,7 +184,7 @@ class PackedMlp(Mlp):
     def forward(self, module: nn.Module, x: Tensor) -> Tensor:
         first, activation = self.projection(module, self.first, x), self.activation(module, x)
         if self.equivalent is None and is_ours(activation):
-            activation = _told_of_shards(first, activation, parts=2)
+            activation = told_of_shards(first, activation, parts=2)
         return packed_feed_forward(
             x,
             first,

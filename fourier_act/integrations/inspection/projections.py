@@ -49,6 +49,11 @@ def is_dense(layer: Any) -> bool:
     return mixing is not None and mixing.axis == -1
 
 
+def calls_linear(layer: Any) -> bool:
+    """Whether it hands its input to F.linear, as nn.Linear and LoRA's wrapper of one do."""
+    return type(getattr(layer, "base_layer", layer)) is nn.Linear
+
+
 def is_linear_convolution(layer: Any) -> bool:
     """Whether it is a plain convolution that applies one Linear to each position."""
     return (

@@ -4,15 +4,11 @@ Unlike `torch.fx.symbolic_trace` this changes no global state, fires no hook, an
 branches on tensors by guessing. A trace says whether it had to guess.
 """
 
-import gc
 import inspect
 import operator
-import re
-import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
-from types import FunctionType
+from functools import partial, partialmethod
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -27,8 +23,6 @@ Path = tuple[str, ...]
 # The name of the submodule that takes the place of a function call in a forward.
 INLINE = "fused_activation"
 MOST_GUESSES = 10_000
-_UNUSUAL_SEED = 0x5EED_F0A1
-DEVICES = ("cpu", "cuda")
 
 
 class LayerCall(NamedTuple):
@@ -51,9 +45,7 @@ class LayerCall(NamedTuple):
 
 class Trace(NamedTuple):
     nodes: list[fx.Node]
-    exact: bool  # nothing was guessed, and nothing failed
-    complete: bool  # it reached the end, through no loop over a tensor
-    stores: bool  # the method assigned to an attribute of its module
+    exact: bool  # nothing was guessed or stored, no other tensor was read, and nothing failed
 
     @property
     def calls(self) -> list[LayerCall]:
@@ -101,28 +93,11 @@ def attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:
 
 
 def names_in(function: Any) -> set[str]:
-    """The attributes and globals that a function mentions."""
-    return set(getattr(getattr(inspect.unwrap(function), "__code__", None), "co_names", ()))
-
-
-def names_reached(module: nn.Module, method: str) -> set[str]:
-    """Those that the method mentions, with the methods that it overrides or may call."""
-    kinds = [kind for kind in unfused(type(module)).__mro__ if kind not in (nn.Module, object)]
-    names = [method]
-    for name in names:
-        functions = (vars(kind).get(name) for kind in kinds)
-        for function in (each for each in functions if isinstance(each, FunctionType)):
-            found = names_in(function) - set(names)
-            names += found - {"type"} if "type" in found and not _calls_type(function) else found
-    return set(names)
-
-
-def _calls_type(function: FunctionType) -> bool:
-    """Tells type(x) from x.device.type, if the source is there."""
-    try:
-        return bool(re.search(r"(?<![.\w])type\b", inspect.getsource(function)))
-    except OSError:
-        return True
+    """The attributes and globals that a function mentions, also in its lambdas."""
+    codes = [getattr(inspect.unwrap(function), "__code__", None)]
+    for code in codes:
+        codes += [each for each in getattr(code, "co_consts", ()) if isinstance(each, CodeType)]
+    return {name for code in codes for name in getattr(code, "co_names", ())}
 
 
 def methods_using(module: nn.Module, *names: str) -> list[str]:
@@ -140,135 +115,89 @@ def methods_using(module: nn.Module, *names: str) -> list[str]:
     ]
 
 
+def flags_in_a_trace(training: bool) -> dict[str, bool]:
+    return {"training": training, "gradient_checkpointing": False}
+
+
 def trace(
     module: nn.Module,
     method: str,
     enters: Callable[[LayerCall], bool] = lambda call: False,
     training: bool = False,
     contrary: bool = False,
-    optional: bool = False,
 ) -> Trace:
-    """`enters` picks the submodules whose forward to follow.
+    """`enters` picks the submodules whose forward to follow, and `contrary` reverses the guesses.
 
-    `contrary` reverses the guesses, and `optional` gives the optional arguments too. Each node's
-    `meta` has its `context`, and `stored` if something still held its value when the method ended,
-    or asked for its class.
+    A node's `meta` has `stored` if its value went into an attribute, and `in_place` for an operator
+    such as `+=`.
     """
     tracer = _Tracer(enters, training, contrary)
-    # With autocast on, a block of code that turns it off shows.
-    with quietly(), torch.enable_grad(), _autocast(training), _leaving_no_garbage():
-        torch.default_generator.manual_seed(_UNUSUAL_SEED)  # so that code which sets one shows
+    with quietly(), torch.enable_grad():
         twin = tracer.twin(module, ())
-        before = dict(vars(twin))
         try:
             function = getattr(type(twin), method)
-            inputs = (tracer.make("placeholder", name) for name in _inputs(function, optional))
-            flags = _keyword_only(function) if optional else []
-            named = {name: tracer.make("placeholder", name) for name in flags}
-            run = partial(tracer.run, module, (), function, twin)
-            tracer.make("output", "output", run(*inputs, **named))
+            inputs = (tracer.make("placeholder", name) for name in _inputs(function))
+            tracer.make("output", "output", tracer.run(module, (), function, twin, *inputs))
         except Exception:  # Placeholders are not tensors. What was seen until then still holds.
-            tracer.exact = tracer.complete = False
-    for node, proxy in tracer.proxies:
-        node.meta["stored"] = proxy() is not None or node in tracer.asked
-    stores = any(value is not before.get(name) for name, value in vars(twin).items())
-    return Trace(list(tracer.graph.nodes), tracer.exact, tracer.complete, stores)
+            tracer.exact = False
+    for now, before in tracer.states:
+        for value in (value for name, value in now.items() if value is not before.get(name, ...)):
+            tracer.exact = False
+            if isinstance(value, fx.Proxy):
+                value.node.meta["stored"] = True
+    return Trace(list(tracer.graph.nodes), tracer.exact)
 
 
-@contextmanager
-def _leaving_no_garbage() -> Iterator[None]:
-    """Unpacking a proxy leaves the frame in a cycle, whose variables would pass for stored ones."""
-    was_enabled = gc.isenabled()
-    gc.disable()  # so that all of it is still in the youngest generation
-    try:
-        yield
-    finally:
-        gc.collect(0)
-        if was_enabled:
-            gc.enable()
-
-
-@contextmanager
-def _autocast(enabled: bool) -> Iterator[None]:
-    """The flags alone, as torch.autocast refuses a device that the machine lacks."""
-    before = [torch.is_autocast_enabled(device) for device in DEVICES]
-    for device in DEVICES:
-        torch.set_autocast_enabled(device, enabled)
-    try:
-        yield
-    finally:
-        for device, was in zip(DEVICES, before, strict=True):
-            torch.set_autocast_enabled(device, was)
-
-
-def _inputs(function: Callable[..., Any], optional: bool) -> list[str]:
+def _inputs(function: Callable[..., Any]) -> list[str]:
     _, *parameters = inspect.signature(function).parameters.values()
     positional = [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    return [each.name for each in positional if optional or each.default is each.empty] or ["x"]
-
-
-def _keyword_only(function: Callable[..., Any]) -> list[str]:
-    parameters = inspect.signature(function).parameters.values()
-    return [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
+    return [each.name for each in positional if each.default is each.empty] or ["x"]
 
 
 class _Placeholder(fx.Proxy):
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """isinstance and autograd Functions ask, and would not take a stand-in for a tensor."""
-        self.tracer.asked.append(self.node)  # type: ignore[attr-defined]
-        return type(self)
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = None, kwargs: Any = None
-    ) -> Any:
-        is_first = args and type(args[0]) is cls
-        with args[0].tracer.unnoticed() if is_first else nullcontext():
-            return super().__torch_function__(function, types, args, kwargs)
-
     @property
     def device(self) -> torch.device:
         """A guess, so that asking for it does not count as reading the value."""
         self.tracer.exact = False  # type: ignore[attr-defined]
         return torch.device("cpu")
 
+    def _in_place(self, name: str, other: Any) -> Any:
+        """torch.fx would take `+=` for `+`."""
+        result = getattr(operator, name)(self, other)
+        result.node.meta["in_place"] = getattr(operator, f"i{name}")
+        return result
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"):
+    setattr(_Placeholder, f"__i{_name}__", partialmethod(_Placeholder._in_place, _name))
+
 
 class _Tracer(GraphAppendingTracer):
     def __init__(self, enters: Callable[[LayerCall], bool], training: bool, contrary: bool) -> None:
         super().__init__(fx.Graph())
         self.enters, self.training, self.contrary = enters, training, contrary
-        self.exact, self.complete, self.guesses = True, True, 0
+        self.exact, self.guesses = True, 0
         self.running: list[tuple[nn.Module, Path, list[fx.Node]]] = []
-        self.proxies: list[tuple[fx.Node, weakref.ref[fx.Proxy]]] = []
-        self.asked: list[fx.Node] = []  # for their class
-
-    @contextmanager
-    def unnoticed(self) -> Iterator[None]:
-        """torch.fx asks for classes too."""
-        count = len(self.asked)
-        yield
-        del self.asked[count:]
-
-    def create_proxy(self, *args: Any, **kwargs: Any) -> Any:
-        with self.unnoticed():
-            return super().create_proxy(*args, **kwargs)
+        # Each twin's attributes, and what they were before the method ran.
+        self.states: list[tuple[dict[str, Any], dict[str, Any]]] = []
 
     def make(self, kind: str, target: str, *arguments: Any) -> fx.Proxy:
         result: fx.Proxy = self.create_proxy(kind, target, arguments, {}, name="node")
         return result
 
-    def twin(self, module: nn.Module, path: Path) -> nn.Module:
+    def twin(self, module: nn.Module, path: Path, call: LayerCall | None = None) -> nn.Module:
         twin = shallow_copy(module, _without_values)
-        vars(twin).update(training=self.training, gradient_checkpointing=False)
+        if call is not None:
+            twin.forward = partial(self.called, call, twin)
+        vars(twin).update(flags_in_a_trace(self.training))
         for name, layer in attributes(module):
             call = LayerCall(module, (*path, name), layer)
             if isinstance(layer, nn.Module) and not isinstance(layer, torch.jit.ScriptModule):
-                stand_in: Any = self.twin(layer, call.path)
-                stand_in.forward = partial(self.called, call, stand_in)
+                stand_in: Any = self.twin(layer, call.path, call)
             else:
                 stand_in = partial(self.called, call, None)
             (vars(twin) if name in vars(twin) else private.children(twin))[name] = stand_in
+        self.states.append((vars(twin), dict(vars(twin))))
         return twin
 
     def run(self, module: nn.Module, path: Path, f: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -297,18 +226,16 @@ class _Tracer(GraphAppendingTracer):
             earlier.append(node)
         else:
             node = self.graph.create_node(kind, target, args, kwargs, "node")
-        casts = map(torch.is_autocast_enabled, DEVICES)
-        node.meta["context"] = torch.is_grad_enabled(), torch.initial_seed(), *casts
         return node
 
     def proxy(self, node: fx.Node) -> Any:
         proxy = _Placeholder(node, self)
-        self.proxies.append((node, weakref.ref(proxy)))
         count = (chunked(node) or [None])[0]
         return tuple(proxy[index] for index in range(count)) if isinstance(count, int) else proxy  # type: ignore[index]
 
     def create_arg(self, a: Any) -> Any:
         if isinstance(a, torch.Tensor):
+            self.exact = False
             return self.make("get_attr", "state").node
         try:
             return super().create_arg(a)
@@ -324,7 +251,7 @@ class _Tracer(GraphAppendingTracer):
         return (obj.node.target is operator.eq) != self.contrary
 
     def iter(self, obj: fx.Proxy) -> Iterator[fx.Proxy]:
-        self.exact = self.complete = False
+        self.exact = False
         return iter([obj[0]])  # type: ignore[index]
 
 

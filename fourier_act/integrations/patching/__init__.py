@@ -7,7 +7,6 @@ from torch import nn
 from fourier_act.config.selection import Selection, select
 from fourier_act.contract.arguments import checked_flag
 from fourier_act.integrations.fusion.methods import fusions_of, set_fusions
-from fourier_act.integrations.fusion.stand_ins import REDIRECTS
 from fourier_act.integrations.patching.building import Wanted
 from fourier_act.integrations.patching.choice import Choice, Patterns
 from fourier_act.integrations.patching.fusing import fuse_mlps
@@ -77,7 +76,8 @@ def unpatch(model: nn.Module) -> None:
     """Undo a patch that named no activation: each module runs its own code again."""
     _check_model(model)
     for path, module in model.named_modules():
-        if BUILT in vars(module) or REDIRECTS in vars(module):
+        fusions = fusions_of(module).values()
+        if BUILT in vars(module) or any(getattr(each, "replaced_calls", ()) for each in fusions):
             raise ValueError(
                 f"unpatch cannot bring back the activations that were replaced in "
                 f"{path or type(model).__name__}: build or load the model again"

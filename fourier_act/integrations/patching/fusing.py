@@ -2,14 +2,13 @@
 
 from fourier_act.integrations.fusion.analysis import (
     KEEP_THEIR_OUTPUT,
-    NEED_REAL_TENSORS,
     Request,
     calls_a_block,
+    exact_traces,
 )
 from fourier_act.integrations.fusion.methods import obstacle_to_fusing
 from fourier_act.integrations.fusion.planning import FusionPlan
 from fourier_act.integrations.inspection.sites import Site
-from fourier_act.integrations.inspection.tracing import names_reached
 from fourier_act.integrations.patching.choice import Choice
 from fourier_act.integrations.patching.report import (
     HOOKED,
@@ -37,13 +36,12 @@ def fuse_mlps(choice: Choice, recompute: bool, dry_run: bool) -> PatchReport:
     )
     for site, reason in reasons.items():
         if site in plan.changed:
-            module, mlp = plan.mlps[site]
-            now = label(mlp.equivalent.ours if mlp.equivalent else site.layer)
-            report.replaced.append(
-                Finding(site.path, label(site.layer), now + fusion_note(module, mlp))
-            )
+            home = plan.homes.get(site)
+            equivalent = home.mlp.equivalent if home else plan.equivalents[site]
+            now = label(equivalent.ours if equivalent else site.layer) + fusion_note(home)
+            report.replaced.append(Finding(site.path, label(site.layer), now))
         else:
-            reason = reason or _reason_to_leave(site, site in plan.mlps)
+            reason = reason or _reason_to_leave(site, site in {*plan.homes, *plan.equivalents})
             report.left.append(Finding(site.path, label(site.layer), reason))
     if not dry_run:
         plan.apply()
@@ -58,11 +56,8 @@ def _reason_to_leave(site: Site, is_fused: bool) -> str:
         return "no fused activation is known to equal it"
     if obstacle := obstacle_to_fusing(site.owner, "forward"):
         return obstacle
-    names = names_reached(site.owner, "forward")
-    if "type" in names:
-        return "its module's code asks for types, which fusing could change"
-    if not names.isdisjoint(NEED_REAL_TENSORS):
-        return "its module's code may give a hidden value to an autograd Function or to is_tensor"
     if site.traits.formula and site.traits.formula.name in KEEP_THEIR_OUTPUT:
         return "it keeps only its output, so fusing would save nothing here"
+    if not exact_traces(site.owner, "forward"):
+        return "its module does more than a trace can show, and no Linear reads its result directly"
     return "no projection was seen to be the only reader of its result"

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fourier_act.integrations.distributed import CheckFirstForward, check_not_distributed
-from fourier_act.integrations.fusion.planning import obstacle_to_redirecting
+from fourier_act.integrations.fusion.planning import obstacle_to_replacing_a_call
 from fourier_act.integrations.inspection.residuals import owner_of_state
 from fourier_act.integrations.inspection.roles import Role, find_roles
 from fourier_act.integrations.inspection.sites import Site, placement
@@ -47,9 +47,7 @@ def replace_activations(
     for site in roles:
         if site in new or site in replacement.plan.changed:
             module, start = built[site]
-            fused = (
-                fusion_note(*replacement.plan.mlps[site]) if site in replacement.plan.mlps else ""
-            )
+            fused = fusion_note(replacement.plan.homes.get(site))
             outcome = (
                 label(module) + ", shared" * (uses[owner_of_state(module)] > 1) + fused + start
             )
@@ -82,7 +80,7 @@ def _obstacle(site: Site, role: Role) -> str:
         return HOOKED
     if site.traits.inplace and role.overwrites:
         return "the model counts on it to work in place"
-    return obstacle_to_redirecting(site) if site.inline else ""
+    return obstacle_to_replacing_a_call(site) if site.inline else ""
 
 
 def _check_in_time(model: nn.Module, new: dict[Site, nn.Module]) -> None:

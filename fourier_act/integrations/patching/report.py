@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from fourier_act.integrations.fusion.shapes import LoneActivation, Mlp, find
+from fourier_act.integrations.fusion.planning import Home
+from fourier_act.integrations.fusion.shapes import find
 from fourier_act.integrations.inspection.projections import is_linear_convolution
 from fourier_act.integrations.inspection.residuals import is_residual
 from fourier_act.modules.layers import linear_parameters
@@ -62,9 +63,12 @@ def nothing_to_patch(model: nn.Module, report: PatchReport) -> ValueError:
     return ValueError(message)
 
 
-def fusion_note(module: nn.Module, mlp: Mlp) -> str:
-    if isinstance(mlp, LoneActivation):
+def fusion_note(home: Home | None) -> str:
+    if home is None:
         return ""
+    module, mlp, is_block = home
+    if not is_block:
+        return f", rebuilt in backward for {mlp.last[-1]}"
     if not mlp.last:
         return ", in a fused gate"
     if mlp.recompute:

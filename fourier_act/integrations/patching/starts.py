@@ -43,7 +43,9 @@ def fresh(
     if name in CATALOGUE and CATALOGUE[name].centering and axis != -1:
         raise ValueError(f"{name} needs its channels on the last axis; {path} has not")
     device, dtype = placement(sites[0].modules)
-    options = {"device": device, "dtype": dtype, **_with_channels(arguments, channels)}
+    options = {"device": device, "dtype": dtype, **arguments}
+    if width is None:  # A place of unknown width gets one curve, as it gets one PReLU slope.
+        options.pop("per_channel", None)
     if name not in _START or _START[name] in arguments or "base" in arguments:
         new = lookup.build(name, width, axis, **options)
         if name == "prelu" and not arguments and type(old := sites[0].layer) is nn.PReLU:
@@ -53,13 +55,14 @@ def fresh(
     alike = [site.layer for site in sites if site.traits.formula == formula]
     curve = _mean_curve(alike[:1] if formula else alike)
     if formula and not formula.arguments and (name == "fourier" or formula.name in TARGETS):
-        new = lookup.build(name, **{**options, _START[name]: formula.name})
+        new = lookup.build(name, width, axis, **{**options, _START[name]: formula.name})
     elif curve is None:
-        return lookup.build(name, **options), ", starting as GELU, as the old one is no fixed curve"
+        new = lookup.build(name, width, axis, **options)
+        return new, ", starting as GELU, as the old one is no fixed curve"
     else:
         if name == "raf" and formula and formula.name in _NEAREST_TARGET:
             options["approx_func"] = _NEAREST_TARGET[formula.name]
-        new = _fitted(name, options, curve)
+        new = _fitted(name, _with_channels(options, channels), curve)
     return new, _error_note(new, curve)
 
 

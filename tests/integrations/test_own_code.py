@@ -1,12 +1,16 @@
 """Code around a fused MLP sees what it would have seen, also where no trace has been."""
 
 import copy
+from functools import partial
 from types import SimpleNamespace
 
+import peft
 import pytest
 import torch
+from support.blocks import kept_tensors
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import fourier_act as fa
 
@@ -23,6 +27,7 @@ class Mlp(nn.Module):
 
 
 def outcome(model, **options):
+    torch.manual_seed(0)
     y = model(x := X.clone().requires_grad_(), **options)
     y.float().square().sum().backward()
     return [y, x.grad, *(each.grad for each in model.parameters())]
@@ -170,9 +175,78 @@ class SlicesItsLayers(nn.Module):
         return self.out(self.net[:1](x) if SWITCH["on"] else self.net(x))
 
 
+class AsksForAClassLater(Mlp):
+    def forward(self, x):
+        hidden = self.act(self.fc1(x))
+        return self.fc2(-hidden if SWITCH["on"] and isinstance(hidden, torch.Tensor) else hidden)
+
+
+class ClipsThroughData(Mlp):
+    def forward(self, x):
+        hidden = self.act(self.fc1(x))
+        if SWITCH["on"]:
+            hidden.data.clamp_(max=0.1)
+        return self.fc2(hidden)
+
+
+class ClipsInPlace(Mlp):
+    def forward(self, x):
+        hidden = self.act(self.fc1(x))
+        if SWITCH["on"]:
+            hidden.clamp_(max=0.1)
+        return self.fc2(hidden)
+
+
+class Checkpoints(Mlp):
+    def block(self, x):
+        return self.fc2(self.act(self.fc1(x))) if SWITCH else x
+
+    def forward(self, x):
+        y = checkpoint(Checkpoints.block, self, x, use_reentrant=False)
+        return y + self.fc2(self.act(self.fc1(x)))
+
+
+class ReadsWhatAHookStored(Mlp):
+    def __init__(self):
+        super().__init__()
+        self.tapped = 0.0
+        self.fc1.register_forward_hook(self.tap)
+
+    def tap(self, layer, inputs, output):
+        self.tapped = output.mean()
+
+    def forward(self, x):
+        return self.fc2(self.act(self.fc1(x))) + self.tapped
+
+
+class AddsNoise(Mlp):
+    def forward(self, x):
+        return self.fc2(self.act(self.fc1(x))) + torch.rand(()).item()
+
+
+SCALE = 1.0
+
+
+class ReadsAGlobalNumber(Mlp):
+    def forward(self, x):
+        return self.fc2(self.act(self.fc1(x))) * SCALE
+
+
+def test_a_global_number_that_changes(twins, monkeypatch):
+    model, fused = twins(ReadsAGlobalNumber)
+    monkeypatch.setitem(globals(), "SCALE", 3.0)
+    assert_close(outcome(fused), outcome(model))
+
+
 @pytest.mark.parametrize(
     "kind",
     [
+        AsksForAClassLater,
+        ClipsThroughData,
+        ClipsInPlace,
+        Checkpoints,
+        ReadsWhatAHookStored,
+        AddsNoise,
         ReversesGradients,
         AsksIfItIsATensor,
         Freezes,
@@ -250,12 +324,16 @@ class ReturnsWhatItDropped(Mlp):
         return (y, hidden) if SWITCH["on"] else y
 
 
-@pytest.mark.parametrize("kind", [ProbesByOption, ReturnsWhatItDropped])
-def test_what_cannot_be_made_up_for_is_an_error(twins, monkeypatch, kind):
-    _, fused = twins(kind)
+def test_a_hook_on_a_hidden_value_changes_its_gradient(twins, monkeypatch):
+    model, fused = twins(ProbesByOption)
     monkeypatch.setitem(SWITCH, "probe", True)
-    with pytest.raises(RuntimeError, match="exclude"):
-        fused(X)
+    assert_close(outcome(fused), outcome(model))
+
+
+def test_the_values_that_a_dropout_left(twins):
+    _, fused = twins(ReturnsWhatItDropped)
+    y, hidden = fused(X)
+    assert_close(y, fused.fc2(hidden))
 
 
 class ChangesItsInput(Mlp):
@@ -267,13 +345,49 @@ class ChangesItsInput(Mlp):
         return self.fc2(self.act(hidden))
 
 
-def test_an_input_that_changes_while_the_mlp_is_under_way(twins):
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_an_input_that_changes_while_the_mlp_is_under_way(twins, compiled):
     model, fused = twins(ChangesItsInput)
     many = X.repeat(400, 1)
-    with torch.inference_mode():
-        assert_close(fused(many), model(many))
-    with torch.no_grad(), pytest.raises(RuntimeError, match="changed the input in place"):
-        fused(many)
+    with torch.no_grad():
+        assert_close(torch.compile(fused, backend="eager", disable=not compiled)(many), model(many))
+
+
+class AmongOtherCode(Mlp):
+    def forward(self, x):
+        return self.fc2(self.act(self.fc1(x))) if isinstance(x, torch.Tensor) or self else x
+
+
+@pytest.mark.parametrize("activation", [None, "fourier", "eelu"])
+@pytest.mark.parametrize("lora", [False, True])
+def test_one_hidden_tensor_fewer_is_kept(activation, lora):
+    report = fa.patch(fused := AmongOtherCode(), activation)
+    assert "rebuilt in backward for fc2" in str(report)
+    if lora:
+        config = peft.LoraConfig(r=2, target_modules=["fc1", "fc2"], init_lora_weights=False)
+        peft.inject_adapter_in_model(config, fused)
+    found = []
+    for forward in (fused, partial(AmongOtherCode.forward, fused)):
+        torch.manual_seed(0)
+        y = forward(x := X.clone().requires_grad_())
+        found.append((y, sum(each.shape == (len(X), 6) for each in kept_tensors(forward, x))))
+        trained = [x, *(each for each in fused.parameters() if each.requires_grad)]
+        slopes = torch.autograd.grad(y.square().sum(), trained, create_graph=True)
+        penalty = sum(each.square().sum() for each in slopes)
+        found[-1] += (slopes, torch.autograd.grad(penalty, trained))
+    (y, kept, *gradients), (expected, kept_before, *expected_gradients) = found
+    assert (kept, kept_before) == (1, 2)
+    assert_close([y, gradients], [expected, expected_gradients], rtol=1e-4, atol=1e-4)
+
+
+def test_under_autocast(twins):
+    model, fused = twins(AmongOtherCode)
+    found = []
+    for each in (fused, model):
+        with torch.autocast("cpu"):
+            y = each(X)
+        found.append([y, *torch.autograd.grad(y.float().sum(), list(each.parameters()))])
+    assert_close(*found, rtol=0.02, atol=0.02)
 
 
 class ReversesLater(Mlp):

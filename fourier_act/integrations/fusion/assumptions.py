@@ -1,0 +1,192 @@
+"""Whether a trace shows all that a method does, and what has to stay the same for that to last.
+
+A trace shows no print, random constant or helper function. So each name that the code mentions must
+be an operator in the trace, a layer, or a plain value, which is then compared before each call.
+"""
+
+import inspect
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fourier_act.contract import private
+from fourier_act.integrations.fusion.shapes import find
+from fourier_act.integrations.inspection.copies import unfused
+from fourier_act.integrations.inspection.tracing import Path, Trace, attributes, names_in
+from fourier_act.integrations.inspection.traits import FUNCTION_NAMES, is_function
+from fourier_act.modules.layers import dropout_rate, is_intercepted
+
+_SCALARS = (bool, int, float, str, type(None))
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_HARMLESS = FUNCTION_NAMES | {"nn", "functional", "chunk", "dropout"}
+_HARMLESS |= {"range", "len", "enumerate", "zip", "reversed"}
+_HARMLESS |= {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+# Its feed-forward blocks mention a deprecated argument, and Ascend's kernel for the same formula.
+_HARMLESS_IN_DIFFUSERS = {"get", "deprecate", "is_torch_npu_available", "torch_npu", "npu_geglu"}
+_ABSENT = object()
+
+
+@dataclass
+class Assumptions:
+    """What some methods read of a module. Paths start at that module."""
+
+    values: dict[Path, Any] = field(default_factory=dict)
+    present: list[Path] = field(default_factory=list)  # They may be replaced, but not by None.
+    layers: dict[Path, list[str]] = field(default_factory=dict)  # of each container
+    methods: dict[tuple[Path, str], FunctionType] = field(default_factory=dict)
+    entered: list[Path] = field(default_factory=list)  # submodules that are no longer called
+    idle: list[Path] = field(default_factory=list)  # layers left out of an MLP, as nn.Identity is
+    constants: list[tuple[dict[str, Any], str, Any]] = field(default_factory=list)  # globals
+    unexplained: set[str] = field(default_factory=set)  # which have to be operators
+    is_complete: bool = True  # The code reads nothing that cannot be compared.
+
+    def explain(self, trace: Trace) -> bool:
+        """Whether the trace shows all that the code does, while the assumptions hold."""
+        functions = (
+            node.args[1] if node.target is getattr else node.target for node in trace.nodes
+        )
+        operators = {getattr(each, "__name__", each) for each in functions}
+        return self.is_complete and trace.exact and self.unexplained <= operators
+
+    def hold(self, module: nn.Module) -> bool:
+        try:
+            for path in self.present:
+                if find(module, path) is None:
+                    return False
+            for path, names in self.layers.items():
+                if _layer_names(find(module, path)) != names:
+                    return False
+            for path in self.entered:
+                if is_intercepted(find(module, path)):
+                    return False
+            for path in self.idle:
+                layer = find(module, path)
+                if not isinstance(layer, nn.Module) or dropout_rate(layer) != 0:
+                    return False
+            for (path, name), function in self.methods.items():
+                owner = find(module, path)
+                if getattr(unfused(type(owner)), name) is not function:
+                    return False
+                if name != "forward" and name in owner.__dict__:
+                    return False
+        except AttributeError:
+            return False
+        return self.values_hold(module)
+
+    def values_hold(self, module: nn.Module) -> bool:
+        try:
+            for path, value in self.values.items():
+                if not _is_same(find(module, path), value):
+                    return False
+        except AttributeError:
+            return False
+        return not self.constants or all(
+            _is_same(scope.get(name), value) for scope, name, value in self.constants
+        )
+
+
+def _is_same(now: Any, assumed: Any) -> bool:
+    return type(now) is type(assumed) and bool(now == assumed)
+
+
+def _layer_names(container: nn.Module) -> list[str]:
+    return [name for name, layer in private.children(container).items() if layer is not None]
+
+
+def assumptions_of(
+    module: nn.Module, method: str, entered: Iterable[Path], flags: dict[str, Any]
+) -> Assumptions:
+    """Of a method, and the forwards of the `entered` submodules. A trace overrides `flags`."""
+    found = Assumptions(entered=list(entered))
+    for path, name in [((), method), *((path, "forward") for path in found.entered)]:
+        _read_method(found, find(module, path), path, name)
+    found.values |= {path: flags[path[-1]] for path in found.values if path[-1] in flags}
+    return found
+
+
+def _read_method(found: Assumptions, owner: nn.Module, path: Path, method: str) -> None:
+    kind: Any = unfused(type(owner))
+    function = found.methods[path, method] = getattr(kind, method)
+    if isinstance(owner, _CONTAINERS):
+        _read_container(found, owner, path)
+    if function is nn.Sequential.forward and kind.__iter__ is nn.Sequential.__iter__:
+        return
+    if not _is_plain_function(function):
+        found.is_complete = False
+        return
+    names = names_in(function)
+    explained = _HARMLESS | _read_attributes(found, owner, path, names, {id(owner)})
+    if function.__module__.startswith("diffusers.models."):
+        explained |= _HARMLESS_IN_DIFFUSERS
+    for name in sorted(names):
+        value = function.__globals__.get(name, _ABSENT)
+        if _is_plain(value):
+            found.constants.append((function.__globals__, name, value))
+        elif not (name in explained or any(value is each for each in (torch, nn, F))):
+            found.unexplained.add(name)
+        is_a_method = isinstance(_attribute(owner, name), FunctionType) and name not in vars(owner)
+        if is_a_method and (path, name) not in found.methods:
+            _read_method(found, owner, path, name)
+
+
+def _is_plain_function(function: Any) -> bool:
+    """Not decorated, and with no state of its own."""
+    if not isinstance(function, FunctionType) or function.__closure__:
+        return False
+    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    return all(map(_is_plain, defaults))
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if type(value) is tuple else type(value) in _SCALARS
+
+
+def _read_attributes(
+    found: Assumptions, holder: Any, path: Path, names: set[str], seen: set[int]
+) -> set[str]:
+    """Notes those of these attributes that the holder has, or its layers and configs have."""
+    layers = dict(attributes(holder)) if isinstance(holder, nn.Module) else {}
+    own = {name for name in names if _attribute(holder, name) is not _ABSENT}
+    explained = set(own)
+    for name in sorted(own):
+        value, at = _attribute(holder, name), (*path, name)
+        if _is_plain(value):
+            found.values[at] = value
+        elif name in layers or _is_a_config(value):
+            found.present.append(at)
+            if isinstance(value, _CONTAINERS):
+                _read_container(found, value, at)
+            if id(value) not in seen and not is_function(value):
+                inner = names - own if name in layers else names
+                explained |= _read_attributes(found, value, at, inner, seen | {id(value)})
+        elif len(seen) > 1 or name in vars(holder) or not isinstance(value, FunctionType):
+            found.is_complete = False  # a tensor, a list, a property or another object's method
+    return explained
+
+
+def _read_container(found: Assumptions, container: nn.Module, path: Path) -> None:
+    found.layers[path] = _layer_names(container)
+    for name, child in container.named_children():
+        if isinstance(child, _CONTAINERS):
+            _read_container(found, child, (*path, name))
+
+
+def _attribute(holder: Any, name: str) -> Any:
+    """Without calling a property. What every module has, such as `to`, does not count."""
+    if name in vars(holder):
+        return vars(holder)[name]
+    kind = unfused(type(holder))
+    if hasattr(kind, name):
+        is_common = hasattr(nn.Module, name) and name != "forward"
+        return _ABSENT if is_common else inspect.getattr_static(kind, name)
+    return getattr(holder, name, _ABSENT) if isinstance(holder, nn.Module) else _ABSENT
+
+
+def _is_a_config(value: Any) -> bool:
+    is_data = not (callable(value) or isinstance(value, torch.Tensor | Iterable))
+    return hasattr(value, "__dict__") and (is_data or hasattr(value, "to_dict"))
