@@ -6,6 +6,7 @@ namespace fa {
 
 enum DType : int { kFloat16, kBFloat16, kFloat32, kFloat64 };
 enum Rows : int { kRowsUnchanged, kRowsCentered, kRowsScaled };
+enum Packed : int { kNotPacked, kGateFirst, kGateLast, kInterleaved };
 enum Stream : uint32_t { kDropoutStream, kNoiseStream };
 
 constexpr int kMaxConstants = 8;
@@ -18,6 +19,11 @@ struct Sizes {
   int first, second, third;
 };
 
+// The limits of a clamped gate. One that is absent is infinite.
+struct Clamp {
+  double gate_max, activation_max, up_limit, up_softcap, up_offset;
+};
+
 struct Call {
   const char* functor;
   Sizes sizes;
@@ -28,7 +34,9 @@ struct Call {
   uint32_t drop_threshold;  // an element is kept when its 16 bits are at least this
   double keep_scale;
   int64_t first;  // the index from which random bits are drawn, a multiple of 8
-  bool packed;    // dx and dup lie side by side, as x and up do
+  Packed packed;  // dx and dup lie side by side, or alternate, as x and up do
+  bool clamped;
+  Clamp clamp;
 
   DType dtype;
   int64_t outer, channels, inner;

@@ -72,8 +72,8 @@ class CallReader {
   }
 
   static bool read_op(PyObject* op, Call& call) {
-    enum { kName, kSizes, kConstants, kAxis, kRows, kCentering, kDropout, kPacked, kFirst, kFields };
-    if (!has_length(op, kFields, kFields)) return false;
+    enum { kName, kSizes, kConstants, kAxis, kRows, kCentering, kDropout, kPacked, kFirst, kClamp };
+    if (!has_length(op, kClamp + 1, kClamp + 1)) return false;
     PyObject *sizes = PyTuple_GetItem(op, kSizes), *constants = PyTuple_GetItem(op, kConstants);
     if (!has_length(sizes, 0, 3) || !has_length(constants, 0, kMaxConstants)) return false;
     call.sizes = {int(integer(sizes, 0)), int(integer(sizes, 1)), int(integer(sizes, 2))};
@@ -84,9 +84,19 @@ class CallReader {
     call.dropout = dropout > 0;
     call.drop_threshold = uint32_t(dropout * 65536 + 0.5);
     call.keep_scale = dropout < 1 ? 1 / (1 - dropout) : 0;
-    call.packed = integer(op, kPacked), call.first = integer(op, kFirst);
+    call.packed = Packed(integer(op, kPacked)), call.first = integer(op, kFirst);
+    if (!read_clamp(PyTuple_GetItem(op, kClamp), call)) return false;
     call.functor = PyUnicode_AsUTF8AndSize(PyTuple_GetItem(op, kName), nullptr);
     return !PyErr_Occurred();
+  }
+
+  static bool read_clamp(PyObject* limits, Call& call) {
+    call.clamped = PyTuple_Size(limits) != 0;
+    if (!call.clamped) return true;
+    if (!has_length(limits, 5, 5)) return false;
+    call.clamp = {real(limits, 0), real(limits, 1), real(limits, 2), real(limits, 3),
+                  real(limits, 4)};
+    return true;
   }
 
   static bool read_layout(PyObject* layout, Call& call) {

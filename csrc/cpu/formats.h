@@ -210,11 +210,15 @@ struct Operand {
   char* data;
   int64_t gap;
   Format format;
+  // Its elements alternate with another operand's, and `gap` counts only its own. Only `at` heeds
+  // this.
+  bool interleaved = false;
 
   explicit operator bool() const { return data; }
 
   Operand at(int64_t index) const {
-    return {data ? data + index * element_bytes(format) : nullptr, gap, format};
+    const int step = element_bytes(format) << interleaved;
+    return {data ? data + index * step : nullptr, gap, format, interleaved};
   }
 
   // The first `count` lanes from `index` on, and zero in the rest.

@@ -52,6 +52,23 @@ bool in_parallel(const Machine& machine, int64_t tasks, int64_t task_elements, B
   return !machine.parallel_for(0, tasks, grain, run, &context) && context.succeeded;
 }
 
+// Operand::load and Operand::store, for one that may be interleaved.
+FA_INLINE Vector load_part(const Operand& from, int64_t index, int count) {
+  if (!from.interleaved) return from.load(index, count);
+  char dense[sizeof(Vector)] = {};
+  const int size = element_bytes(from.format);
+  for (int i = 0; i < count; ++i) memcpy(dense + i * size, from.at(index + i).data, size);
+  return Operand{dense, 0, from.format}.load(0);
+}
+
+FA_INLINE void store_part(const Operand& to, int64_t index, Vector value, int count) {
+  if (!to.interleaved) return to.store(index, value, count);
+  char dense[sizeof(Vector)];
+  Operand{dense, 0, to.format}.store(0, value);
+  const int size = element_bytes(to.format);
+  for (int i = 0; i < count; ++i) memcpy(to.at(index + i).data, dense + i * size, size);
+}
+
 struct Job {
   const Call& call;
   const Machine& machine;
@@ -71,6 +88,10 @@ struct Job {
     set(kX, call.x, call.x_stride), set(kUp, call.up, call.up_stride);
     set(kGrad, call.grad, call.grad_stride);
     set(kValue, call.value, row), set(kDx, call.dx, row), set(kDup, call.dup, row);
+    if (call.packed == kInterleaved) {
+      for (OperandName name : {kX, kUp, kDx, kDup}) whole.operands[name].interleaved = true;
+      for (OperandName name : {kX, kUp, kDx, kDup, kValue}) whole.operands[name].gap /= 2;
+    }
     whole.sizes = call.sizes;
   }
 
@@ -126,7 +147,7 @@ struct Job {
           lanes = name == kGrad ? Vector{} : staged[name][0];
           continue;
         }
-        lanes = operand.load(index + r * operand.gap, valid[r]);
+        lanes = load_part(operand, index + r * operand.gap, valid[r]);
         if (name != kGrad) lanes = padded_with_first(lanes, valid[r]);
       }
     }
@@ -139,7 +160,7 @@ struct Job {
     for (int name = kFirstResult; name < kOperandCount; ++name) {
       const Operand& operand = strip.operands[name];
       for (int r = 0; r < kInterleave && operand && valid[r]; ++r) {
-        operand.store(index + r * operand.gap, staged[name][r], valid[r]);
+        store_part(operand, index + r * operand.gap, staged[name][r], valid[r]);
       }
     }
   }

@@ -12,6 +12,8 @@ namespace {
 enum OperandName : int { kX, kUp, kGrad, kKeep, kNoise, kValue, kDx, kDup, kOperandCount };
 constexpr int kFirstResult = kValue;
 
+struct StagedGate;
+
 // `count` blocks, `step` elements apart. A block is one vector from each of kInterleave rows, and
 // its rows share their parameters. Adjacent elements are walked as rows one vector apart.
 struct Strip {
@@ -26,6 +28,7 @@ struct Strip {
 
   Sizes sizes;
   Scalar constants[kMaxConstants];
+  const StagedGate* gate;  // for staged_gate.h
 };
 
 using Loop = void (*)(const Strip&);

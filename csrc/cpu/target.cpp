@@ -12,6 +12,7 @@
 #include "cpu/panels.h"
 #include "cpu/rows.h"
 #include "cpu/runs.h"
+#include "cpu/staged_gate.h"
 #include "functors/all.h"
 
 namespace fa {
@@ -28,7 +29,14 @@ bool walk(const Job& job) {
   return by_column(job.call) ? ColumnWalk(job).run() : walk_runs(job);
 }
 
-// Whether a functor also derives constants from its table, which is then shared by all channels.
+bool walk_staged(Job job, Loops (*choose)(const Call&, Format, bool)) {
+  const StagedGate gate = staged_gate(job.call, choose, by_column(job.call));
+  const Loop loop = job.call.grad ? staged_loop<true> : staged_loop<false>;
+  job.whole.gate = &gate, job.loops = {loop, loop};
+  return walk(job);
+}
+
+// Whether a functor also derives constants from its table, which hold for all channels.
 template <class Functor, class = void>
 constexpr bool kInspects = false;
 template <class Functor>
@@ -42,9 +50,11 @@ bool run(const Call& call, const Machine& machine) {
   Functor::prepare(call.constants, job.whole.constants);
   if constexpr (kTermCount<Functor> > 0)
     job.terms = Functor::term_count, job.append_terms = append_terms<Functor>;
-  if constexpr (kInspects<Functor>)
-    Functor::inspect(call.sizes, job.parameters(0), job.whole.constants);
-  return walk(job);
+  if constexpr (kInspects<Functor>) {
+    const int64_t rows = call.per_channel ? call.channels : 1;
+    Functor::inspect(call.sizes, job.parameters(0), rows, job.whole.constants);
+  }
+  return is_staged(call) ? walk_staged(job, choose_loops<Functor>) : walk(job);
 }
 
 template <class... Functors>

@@ -61,7 +61,8 @@ struct Rational {
   static constexpr bool fixed_loops = M > 0;
   static constexpr bool noisy = false;
   static constexpr Rows rows = kRowsScaled;
-  static constexpr bool channelwise = false;
+  // Every form takes a table per channel. The default has CPU loops of its own for that.
+  static constexpr bool channelwise = IsA && !kOnGpu;
 
   static bool accepts(Sizes sizes) {
     if (!M) return sizes.first <= max_degree && sizes.second <= max_degree;
@@ -73,16 +74,26 @@ struct Rational {
   static void prepare(const double*, Scalar*) {}
 
 #ifndef __CUDACC__
-  // Sets constant 0 to the radius, for float32. The estimates are taken as if nothing cancelled in
-  // P, and they are then ratios of polynomials with positive terms, smooth enough for a coarse
-  // grid.
+  // Sets constant 0 to the least radius of the table's rows. A group's rows are all the same.
   template <class Scalar>
-  static void inspect(Sizes sizes, const Scalar* table, Scalar* constants) {
+  static void inspect(Sizes sizes, const Scalar* table, int64_t rows, Scalar* constants) {
     const RationalShape s = shape(sizes);
+    double least = radius(s, table, kLargestRadius);
+    for (; rows > 1; --rows, table += s.width()) {
+      const Scalar* const next = table + s.width();
+      if (memcmp(table, next, s.width() * sizeof(Scalar))) least = radius(s, next, least);
+    }
+    constants[0] = least;
+  }
+
+  // For float32, and at most `bound`. The estimates are taken as if nothing cancelled in P, and they
+  // are then ratios of polynomials with positive terms, smooth enough for a coarse grid.
+  template <class Scalar>
+  static double radius(RationalShape s, const Scalar* table, double bound) {
     const double allowed = leniency(s);
     const Scalar* const d = table + s.start();
-    constants[0] = 0;
-    for (double t = kLeastRadius; t < kLargestRadius; t *= 1.25) {
+    double found = 0;
+    for (double t = kLeastRadius; t <= bound; t *= 1.25) {
       // Each partial sum of Horner's rule is P less its lower terms, so `lower` bounds their error.
       double p = 0, p_slope = 0, lower = 0, power = 1;
       for (int k = 0; k <= s.m; ++k, power *= t) {
@@ -102,9 +113,10 @@ struct Rational {
                         lower < kValueRoundings * allowed * least &&
                         spread < kSlopeRoundings * allowed * least;
       // A Q that is already steep at the grid's first point could hide a peak below it.
-      if (!calm || (t == kLeastRadius && q_slope > least)) return;
-      constants[0] = t;
+      if (!calm || (t == kLeastRadius && q_slope > least)) break;
+      found = t;
     }
+    return found;
   }
 #endif
 

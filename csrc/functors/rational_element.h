@@ -195,35 +195,32 @@ FA_INLINE typename V::Scalar* elements(V& pack) {
   return reinterpret_cast<typename V::Scalar*>(&pack);
 }
 
-// One copy serves every loop. `terms` is null when it is not wanted.
+// One copy serves every loop. Each lane has parameters of its own, and each element's terms go to
+// its own place in `terms`, which is null when it is not wanted.
 template <bool Backward, class V>
 __attribute__((noinline)) void redo_elements(Redo<V>& work, RationalShape shape,
-                                             const double* table, double* terms) {
-  const auto column = [=](int j) { return table[j]; };
-  if (terms) memset(terms, 0, shape.width() * sizeof(double));
+                                             const typename V::Lane* table, V* terms) {
+  for (int j = 0; terms && j < shape.width(); ++j) terms[j] = 0.0;
   for (Doubts left = work.doubts; left; left &= left - 1) {
-    const int i = __builtin_ctzll(left);
+    const int i = __builtin_ctzll(left), lane = i % V::Traits::kCount;
+    const auto column = [=](int j) { return double(table[j][lane]); };
     const RationalElement<true, decltype(column)> element(elements(work.x)[i], shape, column);
     const double grad = elements(work.grad)[i];
     elements(work.result)[i] = Backward ? element.dx(grad) : element.value();
-    if (terms) element.add_terms(grad, [=](int j, double term) { terms[j] += term; });
+    if (terms) element.add_terms(grad, [=](int j, double term) { elements(terms[j])[i] = term; });
   }
 }
 
 // As above. It copies the table and the sums, so that the loop can keep its own in registers.
 template <bool Backward, bool Far, bool Fixed, class V, class Arguments, class Sums>
 FA_INLINE V redo(Redo<V> work, RationalShape shape, const Arguments& arguments, Sums& sums) {
-  double table[2 * kMaxDegree + 2], terms[2 * kMaxDegree + 2];
+  typename V::Lane table[2 * kMaxDegree + 2];
+  V terms[Backward ? 2 * kMaxDegree + 2 : 1];
   const int width = shape.width();
-  repeat<Fixed>(width,
-                [&](int j) FA_INLINE_LAMBDA { table[j] = arguments.parameter(j).lanes[0][0]; });
+  repeat<Fixed>(width, [&](int j) FA_INLINE_LAMBDA { table[j] = arguments.parameter(j).lanes[0]; });
   redo_elements<Backward>(work, shape, table, sums.wanted() ? terms : nullptr);
   if (!sums.wanted()) return work.result;
-  repeat<Fixed>(width, [&](int j) FA_INLINE_LAMBDA {
-    V alone = -0.0;
-    alone.lanes[0][0] = terms[j];
-    sums.add(j, alone, V(1.0));
-  });
+  repeat<Fixed>(width, [&](int j) FA_INLINE_LAMBDA { sums.add(j, terms[j], V(1.0)); });
   return work.result;
 }
 

@@ -1,7 +1,7 @@
 """The fused CPU kernels, on PyTorch's threads."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from types import ModuleType
@@ -64,12 +64,16 @@ def _target(dtype: torch.dtype) -> str:
     return "float64" if target == "baseline" else "float64_avx2"
 
 
+def _fused(run: Callable[..., None]) -> Backend:
+    return Fused("cpu", run, run, strided_rows=True, clamps=True, interleaves=True)
+
+
 def load(device: torch.device, functor: str, dtype: torch.dtype) -> Backend:
     if device.type != "cpu":
         raise BackendUnavailable(f"it takes CPU tensors, and x is on {device}")
     library = _library()
     if functor not in FUNCTORS or FUNCTORS[functor].definition.built_in:
-        return Fused("cpu", library.run, library.run, strided_rows=True)
+        return _fused(library.run)
 
     def entry(target: str) -> int:
         return cpu_compiler.entry_point(FUNCTORS[functor], target)
@@ -78,4 +82,4 @@ def load(device: torch.device, functor: str, dtype: torch.dtype) -> Backend:
         library.run_with(entry, *arguments)
 
     entry(_target(dtype))  # so that a missing compiler is found out now
-    return Fused("cpu", run, run, strided_rows=True)
+    return _fused(run)

@@ -7,10 +7,19 @@ import torch
 from torch import Tensor
 
 from fourier_act.backends import packed
-from fourier_act.backends.interface import Backend
+from fourier_act.backends.interface import Backend, BackendUnavailable
 from fourier_act.backends.layout import Layout, plan
 from fourier_act.contract.formulas.plain import column_sums
-from fourier_act.contract.op import MAXOUT, Gradients, Op, Wanted, halves
+from fourier_act.contract.op import (
+    GATE_FIRST,
+    INTERLEAVED,
+    MAXOUT,
+    Gradients,
+    Op,
+    Wanted,
+    halves,
+    joined,
+)
 from fourier_act.contract.results import empty_gradients, empty_like, empty_output, laid_out
 
 # A gradient of at most this many elements is copied into x's layout sooner than a plan is found.
@@ -26,13 +35,17 @@ class Fused:
     backward_kernel: Callable[..., None]
     # Whether the kernels take row statistics along an axis that is not the innermost.
     strided_rows: bool = False
+    # Whether they take Op.clamp, and interleaved halves as they lie.
+    clamps: bool = False
+    interleaves: bool = False
 
     def forward(
         self, op: Op, x: Tensor, table: Tensor | None, up: Tensor | None, seed: Tensor | None
     ) -> Tensor:
+        if op.clamp:
+            self._require_clamps()
         if op.packed:
-            gate, up = halves(op.packed, x)
-            return self.forward(op._replace(packed=0), gate, table, up, seed).contiguous()
+            return self._packed_forward(op, x, table, seed)
         output = empty_output(op, x)
         if not x.numel():
             return output
@@ -54,6 +67,8 @@ class Fused:
         grad: Tensor,
         wanted: Wanted,
     ) -> Gradients:
+        if op.clamp:
+            self._require_clamps()
         if op.packed:
             return self._packed_backward(op, x, table, seed, grad, wanted)
         table, axis = None if table is None else table.contiguous(), _channel_axis(op, table)
@@ -74,6 +89,28 @@ class Fused:
         self.backward_kernel(op, layout, x, table, up, seed, grad_rows, *found)
         return found
 
+    def _require_clamps(self) -> None:
+        if not self.clamps:
+            raise BackendUnavailable(f"the {self.name} backend has no clamped gate")
+
+    def _walks_packed(self, op: Op, x: Tensor, table: Tensor | None, seed: Tensor | None) -> bool:
+        """Whether a kernel can take the halves where they lie, and write their gradients so."""
+        if seed is not None or op.rows or (op.packed == INTERLEAVED and not self.interleaves):
+            return False
+        return _channel_axis(op, table) in (None, -1, x.dim() - 1) and x.numel() > 0
+
+    def _packed_forward(
+        self, op: Op, x: Tensor, table: Tensor | None, seed: Tensor | None
+    ) -> Tensor:
+        if op.packed != INTERLEAVED or not self._walks_packed(op, x, table, seed):
+            gate, up = halves(op.packed, x)
+            return self.forward(op._replace(packed=0), gate, table, up, seed).contiguous()
+        x, table = x.contiguous(), None if table is None else table.contiguous()
+        (gate, up), output = halves(op.packed, x), empty_output(op, x)
+        layout = _packed_layout(x, _channel_axis(op, table) is not None)
+        self.forward_kernel(op, layout, gate, table, up, None, output)
+        return output
+
     def _packed_backward(
         self,
         op: Op,
@@ -84,19 +121,19 @@ class Fused:
         wanted: Wanted,
     ) -> Gradients:
         """The kernel writes both halves of dx where they belong."""
-        axis = _channel_axis(op, table)
-        if seed is not None or op.rows or axis not in (None, -1, x.dim() - 1) or not x.numel():
+        if not self._walks_packed(op, x, table, seed):
             return packed.joined_backward(self, op, x, table, seed, grad, wanted)
         x, table = x.contiguous(), None if table is None else table.contiguous()
         dx, dtable, _, _, sums, _ = empty_gradients(op, x, table, wanted._replace(value=False))
-        (gate, up), (dgate, dup), both_sums = (
-            (None, None) if each is None else halves(op.packed, each) for each in (x, dx, sums)
-        )
-        width = grad.shape[-1]
-        channels = width if axis is not None or wanted.dx_sums else 1
-        layout = grad.numel() // width, channels, width // channels, 2 * width, 2 * width, width
+        gate, up = halves(op.packed, x)
+        dgate, dup = (None, None) if dx is None else halves(op.packed, dx)
+        side_by_side = GATE_FIRST if op.packed == INTERLEAVED else op.packed
+        both_sums = (None, None) if sums is None else halves(side_by_side, sums)
+        layout = _packed_layout(x, _channel_axis(op, table) is not None or wanted.dx_sums)
         results = dgate, dtable, dup, None, *both_sums
         self.backward_kernel(op, layout, gate, table, up, None, grad.contiguous(), *results)
+        if sums is not None and op.packed == INTERLEAVED:
+            sums = joined(INTERLEAVED, *halves(side_by_side, sums))
         value = self.forward(op, x, table, None, None) if wanted.value else None
         return Gradients(dx, dtable, None, value, sums)
 
@@ -160,6 +197,12 @@ class _Planned:
 
 def _channel_axis(op: Op, table: Tensor | None) -> int | None:
     return op.axis if table is not None and table.dim() == 2 else None
+
+
+def _packed_layout(x: Tensor, by_channel: bool) -> Layout:
+    width = x.shape[-1] // 2
+    channels = width if by_channel else 1
+    return x.numel() // (2 * width), channels, width // channels, 2 * width, 2 * width, width
 
 
 def _with_column_sums(found: Gradients, wanted: Wanted) -> Gradients:

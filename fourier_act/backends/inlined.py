@@ -11,7 +11,7 @@ from fourier_act.contract.op import COMPUTE_DTYPE, Gradients, Op, Wanted, halves
 
 
 def takes(op: Op) -> bool:
-    return op.functor in FUNCTORS and not (op.rows or needs_seed(op))
+    return op.functor in FUNCTORS and not (op.rows or op.clamp or needs_seed(op))
 
 
 class Inlined:

@@ -1,10 +1,9 @@
 """The backward pass of a packed gate, for a call whose halves are computed apart."""
 
-import torch
 from torch import Tensor
 
 from fourier_act.backends.interface import Backend
-from fourier_act.contract.op import GATE_FIRST, Gradients, Op, Wanted, halves
+from fourier_act.contract.op import Gradients, Op, Wanted, halves, joined
 
 
 def joined_backward(
@@ -17,9 +16,7 @@ def joined_backward(
     wanted: Wanted,
 ) -> Gradients:
     def join(gate: Tensor | None, up: Tensor | None) -> Tensor | None:
-        if gate is None or up is None:
-            return None
-        return torch.cat([gate, up] if op.packed == GATE_FIRST else [up, gate], -1).contiguous()
+        return None if gate is None or up is None else joined(op.packed, gate, up)
 
     gate, up = halves(op.packed, x)
     wanted = wanted._replace(dup=wanted.dx, dup_sums=wanted.dx_sums)

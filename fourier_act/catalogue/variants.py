@@ -1,12 +1,20 @@
 """Kernels that no name selects.
 
-They serve the settings that a class takes from its torch.nn namesake, and the modules that `fuse`
-is given, whose work on parameters has been done by the time that it reaches a kernel.
+They serve the settings that a class takes from its torch.nn namesake, a soft-capped gate, and the
+modules that `fuse` is given, whose work on parameters is done by the time that it reaches a kernel.
 """
 
-from fourier_act.catalogue.definition import Learnable, activation
+from fourier_act.catalogue.definition import Constant, Learnable, activation
 from fourier_act.catalogue.definitions import softplus
-from fourier_act.catalogue.primitives import Value, low_expm1, negative_part, sigmoid, sin, where
+from fourier_act.catalogue.primitives import (
+    Value,
+    low_expm1,
+    negative_part,
+    sigmoid,
+    sin,
+    tanh,
+    where,
+)
 
 
 def _scaled_softplus_slope(x: Value, beta: Value, threshold: Value) -> Value:
@@ -31,3 +39,9 @@ def general_xielu(x: Value, p: Value, n: Value, beta: Value, eps: Value) -> Valu
     lower = negative_part(x)
     lower = where(lower < eps, lower, where(lower > eps, eps, 0.5 * lower + 0.5 * eps))
     return beta * x + where(x > 0, p * x * x, n * (low_expm1(lower) - x))
+
+
+@activation("SoftcappedSiLU", cap=Constant(4.0, above=0))
+def softcapped_silu(x: Value, cap: Value) -> Value:
+    """cap tanh(x / cap) s(x)."""
+    return cap * tanh(x / cap) * sigmoid(x)

@@ -95,6 +95,7 @@ TYPES: dict[str, tuple[Any, str]] = {
     ),
     "raf_version": _choice(VERSIONS),
     "raf_approx_func": _choice(TARGETS),
+    "raf_groups": _COUNT,
     "raf_trainable": _FLAG,
     "raf_input_scaling": _FLAG,
     "fourier_harmonics": (

@@ -4,11 +4,13 @@ import torch
 from torch import Tensor
 
 from fourier_act.contract.arguments import checked_dropout
+from fourier_act.contract.clamp import check_limits
 from fourier_act.contract.formulas import needs_seed, signature
 from fourier_act.contract.op import (
     COMPUTE_DTYPE,
     GATE_FIRST,
     GATE_LAST,
+    INTERLEAVED,
     MAXOUT,
     ROWS_CENTERED,
     ROWS_SCALED,
@@ -35,8 +37,9 @@ def _check_like(name: str, tensor: Tensor, shape: tuple[int, ...], x: Tensor) ->
 
 
 def _gate_shape(op: Op, x: Tensor, up: Tensor | None) -> tuple[int, ...]:
-    if op.packed not in (GATE_FIRST, GATE_LAST) or op.functor == MAXOUT or up is not None:
-        raise ValueError(f"packed must be 0, or 1 or 2 for a gate with no up, got {op.packed}")
+    is_known = op.packed in (GATE_FIRST, GATE_LAST, INTERLEAVED)
+    if not is_known or op.functor == MAXOUT or up is not None:
+        raise ValueError(f"packed must be 0, or 1 to 3 for a gate with no up, got {op.packed}")
     if x.dim() == 0 or x.shape[-1] % 2:
         raise ValueError(
             f"x must hold the gate and up side by side on its last axis, got shape {tuple(x.shape)}"
@@ -50,6 +53,8 @@ def check_operands(op: Op, x: Tensor, table: Tensor | None, up: Tensor | None) -
     if up is not None:
         _check_like("up", up, x.shape, x)
     shape = _gate_shape(op, x, up) if op.packed else x.shape
+    if op.clamp and (op.rows or not (op.packed or up is not None)):
+        raise ValueError("clamp must be empty for a call with no gate, or with row statistics")
     if op.rows and x.dim() == 0:
         raise ValueError("x must have a last axis to take row statistics over, got a 0-d tensor")
     if table is None:
@@ -76,6 +81,8 @@ def check_call(
     checked_dropout(op.dropout)
     if op.first < 0 or op.first % 8:
         raise ValueError(f"first must be a multiple of 8, and not negative, got {op.first}")
+    if op.clamp:
+        check_limits(op.clamp)
     expected = signature(op)
     if len(op.constants) != expected.constants:
         raise ValueError(f"{op.functor} takes {expected.constants} constants, got {op.constants}")

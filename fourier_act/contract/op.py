@@ -19,8 +19,9 @@ MAXOUT = "maxout"
 ROWS_UNCHANGED, ROWS_CENTERED, ROWS_SCALED = range(3)
 SCALED_BOUND = 3.0
 
-# Values of Op.packed: x's last axis holds the gate and `up` side by side, in this order.
-GATE_FIRST, GATE_LAST = 1, 2
+# Values of Op.packed: x's last axis holds the gate and `up` side by side, in this order, or
+# alternating, the gate first.
+GATE_FIRST, GATE_LAST, INTERLEAVED = 1, 2, 3
 
 
 class Op(NamedTuple):
@@ -35,6 +36,7 @@ class Op(NamedTuple):
     dropout: float = 0.0
     packed: int = 0
     first: int = 0  # the logical index of the first element, for random bits; a multiple of 8
+    clamp: tuple[float, ...] = ()  # a gate's limits, as contract/clamp.py has them
 
 
 IDENTITY = Op("identity")
@@ -47,8 +49,17 @@ def advanced(op: Op, elements: int) -> Op:
 
 def halves(packed: int, x: Tensor) -> tuple[Tensor, Tensor]:
     """The gate and `up`."""
+    if packed == INTERLEAVED:
+        return x[..., ::2], x[..., 1::2]
     pieces = x.chunk(2, -1)
     return (pieces[0], pieces[1]) if packed == GATE_FIRST else (pieces[1], pieces[0])
+
+
+def joined(packed: int, gate: Tensor, up: Tensor) -> Tensor:
+    """The inverse of `halves`, row-major."""
+    if packed == INTERLEAVED:
+        return torch.stack([gate, up], -1).flatten(-2).contiguous()
+    return torch.cat([gate, up] if packed == GATE_FIRST else [up, gate], -1).contiguous()
 
 
 class Wanted(NamedTuple):

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from fourier_act.contract.arguments import checked_dropout
+from fourier_act.contract.clamp import Limits
+from fourier_act.contract.op import Op
 from fourier_act.contract.private import has_hooks
 from fourier_act.modules.base import Activation, parameter
 from fourier_act.modules.elementwise import WithBuiltin
@@ -47,6 +49,15 @@ class Projection(NamedTuple):
 def is_intercepted(module: nn.Module) -> bool:
     """Whether calling the module runs anything other than its class's forward."""
     return has_hooks(module) or "forward" in module.__dict__ or type(module).__call__ is not _CALL
+
+
+def gate_binding(activation: Layer, limits: Limits) -> tuple[Op, Tensor | None] | None:
+    """The activation's `bind`, or None if it has to be called.
+
+    That includes a clamped one with row statistics, which a kernel would take before the clamp.
+    """
+    binding = activation.bind() if is_fusable(activation) else None
+    return None if binding and limits and binding[0].rows else binding
 
 
 def submodules(module: nn.Module, *names: str) -> list[Any]:

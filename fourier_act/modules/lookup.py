@@ -39,7 +39,9 @@ ENTRIES = {
     "maxout": Selectable(Maxout, _prefixed("maxout", "pieces")),
     "raf": Selectable(
         RationalActivation,
-        _prefixed("raf", "degrees", "version", "approx_func", "trainable", "input_scaling"),
+        _prefixed(
+            "raf", "degrees", "version", "approx_func", "trainable", "input_scaling", "groups"
+        ),
     ),
     "fourier": Selectable(
         FourierActivation,
@@ -71,7 +73,7 @@ def takes_channels(name: str, arguments: Mapping[str, Any]) -> bool:
     """Whether, with these arguments to `build`, its parameters differ from channel to channel."""
     if name in CATALOGUE:
         return bool(CATALOGUE[name].learnable)
-    return bool(arguments.get(PER_CHANNEL))
+    return bool(arguments.get(PER_CHANNEL)) or arguments.get("groups", 1) != 1
 
 
 def checked_name(name: object, argument: str = "the activation") -> str:
@@ -94,7 +96,7 @@ def build(name: str, dim: int | None = None, axis: int = -1, **arguments: Any) -
             raise ValueError(f"axis must be -1 for maxout, got {axis}")
         arguments["dim"] = _needed(dim, name)
     elif takes_channels(name, arguments):
-        channels = dim if name in CATALOGUE else _needed(dim, f"{name} with a curve per channel")
+        channels = dim if name in CATALOGUE else _needed(dim, f"{name} with more than one curve")
         arguments.update(channels=channels, axis=axis)
     arguments.pop(PER_CHANNEL, None)
     return ENTRIES[name].module(**arguments)

@@ -1,11 +1,12 @@
 """The blocks as functions of their layers, fused as far as those layers allow.
 
-`dropout` is a module, or the rate to apply now. With `recompute` only x is kept for backward. Any
-block that has these layers can call them.
+`dropout` is a module, or the rate to apply now. With `recompute` only x is kept for backward.
+`clamp` puts limits on a gate. Any block that has these layers can call them.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,11 +15,20 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import linear
 
 from fourier_act.contract.checks import check_floating
+from fourier_act.contract.clamp import (
+    Clamp,
+    Limits,
+    after_activation,
+    gate_product,
+    held_gate,
+    limits_of,
+)
 from fourier_act.contract.op import (
     COMPUTE_DTYPE,
     GATE_FIRST,
     GATE_LAST,
     IDENTITY,
+    INTERLEAVED,
     Op,
     advanced,
     halves,
@@ -28,7 +38,7 @@ from fourier_act.modules import parallel
 from fourier_act.modules.layers import (
     Layer,
     dropout_rate,
-    is_fusable,
+    gate_binding,
     is_ordinary,
     linear_parameters,
 )
@@ -72,15 +82,18 @@ def gated_feed_forward(
     down_proj: Layer,
     dropout: nn.Module | float = 0.0,
     *,
+    clamp: Clamp | None = None,
     recompute: bool = False,
 ) -> Tensor:
     """dropout(down_proj(activation(gate_proj(x)) * up_proj(x)))."""
+    limits = limits_of(clamp)
     if _spans_ranks(x, gate_proj):
         layers = gate_proj, up_proj, activation, down_proj, dropout
-        return _on_ranks(parallel.gated_feed_forward, x, layers, recompute)
+        return _on_ranks(partial(parallel.gated_feed_forward, limits=limits), x, layers, recompute)
     if _must_call_layers(x):
-        return apply_dropout(down_proj(activation(gate_proj(x)) * up_proj(x)), dropout)
-    output = _fused(x, gate_proj, up_proj, _bind(activation), down_proj, recompute)
+        activated = activation(held_gate(limits, gate_proj(x)))
+        return apply_dropout(down_proj(gate_product(limits, activated, up_proj(x))), dropout)
+    output = _fused(x, gate_proj, up_proj, _bind(activation, limits=limits), down_proj, recompute)
     return output if dropout_rate(dropout) == 0 else apply_dropout(output, dropout)
 
 
@@ -92,14 +105,24 @@ def packed_feed_forward(
     dropout: nn.Module | float = 0.0,
     *,
     gate_first: bool = True,
+    interleaved: bool = False,
+    clamp: Clamp | None = None,
     recompute: bool = False,
 ) -> Tensor:
-    """The gated block, where the gate and `up` are the two halves of one projection's output."""
-    packed = GATE_FIRST if gate_first else GATE_LAST
+    """The gated block, where the gate and `up` are the two halves of one projection's output.
+
+    With `interleaved` they alternate in it.
+    """
+    if interleaved and not gate_first:
+        raise ValueError("gate_first must be True where the halves are interleaved")
+    packed = INTERLEAVED if interleaved else GATE_FIRST if gate_first else GATE_LAST
+    limits = limits_of(clamp)
     if _must_call_layers(x):
         gate, up = halves(packed, gate_up_proj(x))
-        return apply_dropout(down_proj(activation(gate) * up), dropout)
-    output = _fused(x, gate_up_proj, None, _bind(activation, 0.0, packed), down_proj, recompute)
+        activated = activation(held_gate(limits, gate))
+        return apply_dropout(down_proj(gate_product(limits, activated, up)), dropout)
+    between = _bind(activation, 0.0, packed, limits)
+    output = _fused(x, gate_up_proj, None, between, down_proj, recompute)
     return output if dropout_rate(dropout) == 0 else apply_dropout(output, dropout)
 
 
@@ -135,12 +158,12 @@ class _InTurn:
         return self.projection(self.dropout(x))
 
 
-def _bind(activation: Layer, rate: float = 0.0, packed: int = 0) -> _Pass:
-    if is_fusable(activation):
-        (op, table), called = activation.bind(), None
-    else:
-        op, table, called = IDENTITY, None, activation
-    return _Pass(op._replace(dropout=rate, packed=packed) if rate or packed else op, table, called)
+def _bind(activation: Layer, rate: float = 0.0, packed: int = 0, limits: Limits = ()) -> _Pass:
+    binding = gate_binding(activation, limits)
+    (op, table), called = binding or (IDENTITY, None), None if binding else activation
+    if rate or packed or limits:
+        op = op._replace(dropout=rate, packed=packed, clamp=limits)
+    return _Pass(op, table, called)
 
 
 def _spans_ranks(x: Tensor, first: Layer) -> bool:
@@ -206,12 +229,16 @@ def _after_calling(
     if op.packed and (called is not None or not _suits_kernels(hidden)):
         (hidden, up), op = halves(op.packed, hidden), op._replace(packed=0)
     if called is not None:
-        hidden = called(hidden)
+        hidden = called(held_gate(op.clamp, hidden))
+        op = op._replace(clamp=after_activation(op.clamp))
     if up_proj is not None:
         up = up_proj(x)
     if not _suits_kernels(hidden) or not (up is None or _are_alike(hidden, up)):
-        value = hidden if called is not None else activate(op._replace(dropout=0.0), hidden, table)
-        return last(apply_dropout(value if up is None else value * up, op.dropout))
+        if called is None:
+            alone = op._replace(dropout=0.0, clamp=())
+            hidden = activate(alone, held_gate(op.clamp, hidden), table)
+        value = hidden if up is None else gate_product(op.clamp, hidden, up)
+        return last(apply_dropout(value, op.dropout))
     if called is not None and up is None and not op.dropout:
         return last(hidden)
     lasts = linear_parameters(last)

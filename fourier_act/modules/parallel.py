@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fourier_act.contract.clamp import Limits, after_activation, gate_product, held_gate
 from fourier_act.contract.op import Op
 from fourier_act.modules.base import Activation
-from fourier_act.modules.layers import Layer, dropout_rate, is_fusable
+from fourier_act.modules.layers import Layer, dropout_rate, gate_binding
 from fourier_act.modules.maxout import Maxout
 from fourier_act.ops.distributed import is_distributed
 from fourier_act.ops.distributed.local_shards import (
@@ -25,17 +26,19 @@ from fourier_act.ops.router import activate, prepare
 class Hidden:
     """A block's first projection, and its activation, which is yet to be applied."""
 
-    def __init__(self, x: Tensor, projection: Layer, activation: Layer) -> None:
+    def __init__(
+        self, x: Tensor, projection: Layer, activation: Layer, limits: Limits = ()
+    ) -> None:
         given = projection(x)
         self.projection, self.x = projection, with_placement(projection, given)
         self.local = self.x is not given
-        self.op, self.table = Op("identity"), None
-        if is_fusable(activation):
-            self.op, self.table = activation.bind()
+        self.op, self.table, self.limits = Op("identity"), None, after_activation(limits)
+        if binding := gate_binding(activation, limits):
+            (self.op, self.table), self.limits = binding, limits
         elif isinstance(activation, Activation | Maxout):
-            self.x = activation(self.x)
+            self.x = activation(held_gate(limits, self.x))
         else:  # another library's module gets what it would get without us
-            self.x = self._placed(activation(given))
+            self.x = self._placed(activation(held_gate(limits, given)))
 
     def _placed(self, tensor: Tensor) -> Tensor:
         return with_placement(self.projection, tensor) if self.local else tensor
@@ -43,9 +46,11 @@ class Hidden:
     def value(self, up: Tensor | None = None, rate: float = 0.0) -> Tensor:
         """The result, in the form that the projection gave its output."""
         if up is None or (up.shape == self.x.shape and up.dtype == self.x.dtype):
-            value = activate(self.op._replace(dropout=rate), self.x, self.table, up)
+            op = self.op._replace(dropout=rate, clamp=self.limits)
+            value = activate(op, self.x, self.table, up)
         else:
-            value = activate(self.op, self.x, self.table) * up
+            activated = activate(self.op, held_gate(self.limits, self.x), self.table)
+            value = gate_product(self.limits, activated, up)
         if not self.local:
             return value
         from fourier_act.ops.distributed.sharded import local_columns
@@ -59,9 +64,15 @@ def feed_forward(x: Tensor, fc1: Layer, activation: Layer, fc2: Layer, dropout: 
 
 
 def gated_feed_forward(
-    x: Tensor, gate_proj: Layer, up_proj: Layer, activation: Layer, down_proj: Layer, dropout: Any
+    x: Tensor,
+    gate_proj: Layer,
+    up_proj: Layer,
+    activation: Layer,
+    down_proj: Layer,
+    dropout: Any,
+    limits: Limits = (),
 ) -> Tensor:
-    gate, rate = Hidden(x, gate_proj, activation), dropout_rate(dropout)
+    gate, rate = Hidden(x, gate_proj, activation, limits), dropout_rate(dropout)
     output = down_proj(gate.value(with_placement(up_proj, up_proj(x))))
     if rate is None:
         output = dropout(output)

@@ -18,6 +18,14 @@ def spread(value: Tensor, channels: int) -> Tensor:
     return torch.cat([value.expand(min(_SERIAL_SUM, channels - start)) for start in starts])
 
 
+def spread_groups(rows: Tensor, shape: tuple[int, int], channels: int) -> Tensor:
+    """As `spread`, for a table of this shape that has a row for each equal group of channels."""
+    (groups, width), rows = shape, unsharded(rows).unsqueeze(1)
+    size, step = channels // groups, max(1, _SERIAL_SUM // (groups * width))
+    pieces = [rows.expand(groups, min(step, size - start), width) for start in range(0, size, step)]
+    return torch.cat(pieces, 1).view(channels, width)
+
+
 def table_of(columns: list[Tensor], per_channel: bool) -> Tensor | None:
     """The table of these columns, all of shape (1,) or, per channel, (channels,)."""
     if not columns:

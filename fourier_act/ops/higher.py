@@ -20,7 +20,7 @@ from fourier_act.ops.saved import as_saved
 
 def for_backward(forward: Backend, op: Op, grad: Tensor, *saved: Tensor | None) -> Backend:
     """The way back for a call that went to `forward`. In grad mode it is differentiable."""
-    if torch.is_grad_enabled() and op.functor in ("fourier", residual.NAME):
+    if torch.is_grad_enabled() and op.functor in ("fourier", residual.NAME) and not op.clamp:
         return _differentiable(forward.name, op, grad, *saved)
     return dispatch.for_backward(forward, op, grad, *saved)
 

@@ -16,13 +16,13 @@ _TENSORS = "Tensor x, Tensor? table, Tensor? up, Tensor? seed"
 # The backend's name ("" for the default), then the fields of Op.
 SETTINGS = (
     "str backend, str functor, int[] sizes, float[] constants, int axis, int rows, "
-    "float centering, float dropout, int packed=0, int first=0"
+    "float centering, float dropout, int packed=0, int first=0, float[] clamp=[]"
 )
 
 
 def unpack(settings: tuple[Any, ...]) -> tuple[str, Op]:
-    backend, functor, sizes, constants, *rest = settings
-    return backend, Op(functor, tuple(sizes), tuple(constants), *rest)
+    fields: list[Any] = [tuple(each) if isinstance(each, list) else each for each in settings[1:]]
+    return settings[0], Op(*fields)
 
 
 def _checked_forward(x: Tensor, table: Any, up: Any, seed: Any, *settings: Any) -> tuple[str, Op]:

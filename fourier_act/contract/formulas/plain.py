@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from fourier_act.contract.clamp import gate_product, held_gate
 from fourier_act.contract.formulas import evaluate, is_noisy, philox
 from fourier_act.contract.op import (
     COMPUTE_DTYPE,
@@ -49,7 +50,7 @@ def forward(
 ) -> Tensor:
     if op.packed:
         x, up = halves(op.packed, x)
-    inner = x.to(COMPUTE_DTYPE[x.dtype])
+    inner = held_gate(op.clamp, x.to(COMPUTE_DTYPE[x.dtype]))
     if op.rows:
         inner = _normalise_rows(op, inner)
     noise = None
@@ -58,7 +59,7 @@ def forward(
         noise = (draws.to(inner.dtype) + 0.5) / philox.LEVELS
     output = evaluate(op, inner, columns_of(op, inner, table), noise)
     if up is not None:
-        output = output * up
+        output = gate_product(op.clamp, output, up.to(inner.dtype) if op.clamp else up)
     if seed is not None and op.dropout:
         draws = philox.bits(seed, philox.DROPOUT_STREAM, x, op.first)
         kept = draws >= philox.drop_threshold(op.dropout)
