@@ -76,7 +76,10 @@ def _expression(value: Any) -> Any:
 
 
 def _method(combine: Callable[..., Any]) -> Any:
-    return lambda self, *other: _Symbol(combine(self.expr, *map(_expression, other)), self.clips)
+    def method(self: "_Symbol", *other: Any) -> "_Symbol":
+        return _Symbol(combine(self.expr, *map(_expression, other)), self.clips)
+
+    return method
 
 
 class _Symbol:

@@ -196,7 +196,7 @@ class Doing(nn.Module):
     [
         (nn.Linear(4, 4), "calls linear"),
         (nn.LayerNorm(4), "calls layer_norm"),
-        (nn.Dropout(0.1).eval(), "calls dropout"),
+        (nn.Dropout(0.1), "calls dropout"),
         (nn.LazyLinear(3), "not initialised"),
         (Written("x - x.mean()"), "calls mean"),
         (Written("x / x.max()"), "calls max over an axis"),
@@ -220,6 +220,10 @@ class Doing(nn.Module):
         ),
         (Doing(lambda self, x: Reversal.apply(x, lambda x: x).sin()), "."),
         (Doing(lambda self, x: x * self.mean.add_(1)), "changes its mean"),
+        (
+            Doing(lambda self, x: self.mean.add_(1) + x.mean() if self.training else -x).eval(),
+            "changes its mean",
+        ),
         (Doing(lambda self, x: setattr(self, "calls", self.calls + 1) or -x), "changes its calls"),
         (Doing(lambda self, x: setattr(self, "last", x) or -x), "keeps a tensor"),
         (Doing(lambda self, x: -x if type(x) is torch.Tensor else x.sin()), "not give its output"),

@@ -11,7 +11,7 @@ import torch
 from support.backends import kernel_calls
 from support.blocks import kept_tensors
 from support.written import CHANNELS, Snake, Written, assert_same, is_fused, results
-from torch import nn
+from torch import fx, nn
 from torch.nn.utils import parametrize, prune
 from torch.utils.checkpoint import checkpoint
 
@@ -68,6 +68,14 @@ def test_what_can_no_longer_be_fused_runs_as_it_is_written(x):
     torch.testing.assert_close(seen, [torch.sigmoid(1.5 * x)])
     fused.inner = nn.Softmax(-1)
     assert_same(fused, module, x)
+
+
+def test_a_mode_that_cannot_be_fused_runs_as_it_is_written(x):
+    module = nn.Sequential(Snake(), nn.Dropout(0.5)).eval()
+    fused = fa.fuse(module)
+    assert is_fused(fused, x)
+    outputs = [(torch.manual_seed(1), each.train()(x))[1] for each in (fused, module)]
+    assert torch.equal(*outputs)
 
 
 def test_a_new_number_needs_no_new_kernel(x):
@@ -232,7 +240,8 @@ def test_it_compiles_in_one_graph_and_follows_a_flag_there(x):
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_has_standard_operators(x, strict):
-    program = torch.export.export(fa.fuse(Snake()), (x,), strict=strict)
+    dynamic = {"x": {0: torch.export.Dim("batch")}}
+    program = torch.export.export(fa.fuse(Snake()), (x,), dynamic_shapes=dynamic, strict=strict)
     assert "fourier_act" not in program.graph_module.code
     torch.testing.assert_close(program.module()(x), Snake()(x))
 
@@ -240,8 +249,9 @@ def test_export_has_standard_operators(x, strict):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_fx_and_torchscript(x):
     model = nn.Sequential(fa.fuse(Snake()))
+    assert fx.symbolic_trace(model[0]).code == fx.symbolic_trace(Snake()).code
     for made in (
-        torch.fx.symbolic_trace(model),
+        fx.symbolic_trace(model),
         torch.jit.trace(model, x),
         torch.jit.script(model),
     ):
@@ -251,7 +261,7 @@ def test_fx_and_torchscript(x):
 def test_a_copy_is_fused_and_has_its_own_parameters(x):
     fused = fa.fuse(Snake())
     twin = copy.deepcopy(fused)
-    twin.logscale = True
+    twin.logscale = copy.copy(fused).logscale = True
     assert is_fused(twin, x)
     assert twin.alpha is not fused.alpha
     assert_same(fused, Snake(), x)
@@ -278,7 +288,7 @@ def test_a_pickle_opens_in_a_new_process_with_no_compiler(x, tmp_path):
         capture_output=True,
         text=True,
     )
-    assert done.stdout.splitlines() == ["True []", "True [True]"], done.stderr
+    assert done.stdout.splitlines() == ["True []", "False [True]"], done.stderr
 
 
 def test_its_parameters_count_as_an_activations():

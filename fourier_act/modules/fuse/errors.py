@@ -14,3 +14,13 @@ class CannotFuse(ValueError):
 
 class Misfit(CannotFuse):
     """The input's shape or dtype is the cause, and another may do."""
+
+
+class HasEffects(CannotFuse):
+    """A forward may run twice in one call, so it must do nothing but give its result."""
+
+
+def no_kernel_has(name: str) -> CannotFuse:
+    if name in ("bool", "item", "int", "tolist", "numpy", "array"):
+        return CannotFuse(f"it reads its input's values into Python, with {name}")
+    return CannotFuse(f"it calls {name}, which is not among the operators that kernels have")

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from fourier_act.backends import use_backend
 from fourier_act.contract import private
 from fourier_act.modules.fuse.apart import apart
-from fourier_act.modules.fuse.errors import CannotFuse, Misfit
+from fourier_act.modules.fuse.errors import CannotFuse, HasEffects, Misfit
 from fourier_act.modules.fuse.kernels import kernel_for
-from fourier_act.modules.fuse.running import Forward, run_trace, traced
-from fourier_act.modules.fuse.tracing import Input, Trace
+from fourier_act.modules.fuse.running import run_trace, traced
+from fourier_act.modules.fuse.tape import Input
+from fourier_act.modules.fuse.tracing import Forward, Trace
 
 _MOST_COPIED = 2**20  # A larger tensor is a weight, and only its shape matters.
 
@@ -34,7 +35,7 @@ class Findings(NamedTuple):
 
 
 def examine(module: nn.Module, example: Tensor | None = None) -> Findings:
-    """Raises CannotFuse unless it is elementwise in training and in evaluation."""
+    """Raises CannotFuse unless it is elementwise in the mode that it is in."""
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be an nn.Module instance, got {module!r}")
     if not (example is None or isinstance(example, Tensor)):
@@ -75,10 +76,20 @@ def _examine(module: nn.Module, shapes: list[tuple[int, ...]]) -> Findings:
             except Misfit as misfit:
                 refusals.append(misfit)
                 continue
-            for each in twin.modules():
-                each.training = not module.training
-            return now if _findings(twin, x) == now else now._replace(arguments=None)
+            return now if _in_other_mode(twin, x) == now else now._replace(arguments=None)
     raise refusals[-len(shapes)]
+
+
+def _in_other_mode(twin: nn.Module, x: Input) -> Findings | None:
+    """None if it runs as it is written there."""
+    for each in twin.modules():
+        each.training = not each.training
+    try:
+        return _findings(twin, x)
+    except HasEffects:
+        raise
+    except CannotFuse:
+        return None
 
 
 def _twin(module: nn.Module, dtype: torch.dtype, copies: dict[int, Tensor]) -> nn.Module:
@@ -130,19 +141,18 @@ def _findings(twin: nn.Module, x: Input) -> Findings:
 
 
 def _only_trace(twin: nn.Module, x: Input) -> Trace:
-    """A forward may run twice in one call, so it must have no other effect than its result."""
-    before = _state(twin), torch.get_rng_state()
+    before, seed = _state(twin), torch.get_rng_state()
     try:
-        trace = traced(twin, twin.forward, x)
+        return traced(twin, twin.forward, x)
     except CannotFuse:
         raise
     except Exception as error:
         raise _misfit(x, error) from error
-    if not torch.equal(torch.get_rng_state(), before[1]):
-        raise CannotFuse("it draws random numbers")
-    if changed := [name for name, now in _state(twin).items() if before[0].get(name) != now]:
-        raise CannotFuse(f"its forward changes its {changed[0]}")
-    return trace
+    finally:
+        if not torch.equal(torch.get_rng_state(), seed):
+            raise HasEffects("it draws random numbers")
+        if changed := [name for name, now in _state(twin).items() if before.get(name) != now]:
+            raise HasEffects(f"its forward changes its {changed[0]}")
 
 
 def _misfit(x: Input, error: Exception) -> Misfit:
@@ -154,7 +164,9 @@ def _state(twin: nn.Module) -> dict[str, object]:
     tensors = (*twin.named_parameters(), *twin.named_buffers())
     state: dict[str, object] = {name: (id(t), private.version(t)) for name, t in tensors}
     for each in twin.modules():
-        state.update({k: v for k, v in vars(each).items() if isinstance(v, int | float)})
+        for name, value in vars(each).items():
+            if isinstance(value, int | float | list):
+                state[name] = len(value) if isinstance(value, list) else value
     return state
 
 

@@ -32,7 +32,7 @@ class Formula(NamedTuple):
     definition: Definition
     sources: dict[str, Source]
 
-    def __call__(self, x: Tensor, columns: Mapping[Column, Tensor]) -> Tensor:
+    def evaluate(self, x: Tensor, columns: Mapping[Column, Tensor]) -> Tensor:
         arguments: dict[str, Any] = {
             name: source.value(columns, x) for name, source in self.sources.items()
         }

@@ -7,7 +7,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from fourier_act.backends import requested
+from fourier_act.backends import choose, requested
 from fourier_act.catalogue.definition import Argument, Constant, Definition, Learnable, register
 from fourier_act.catalogue.primitives import Value
 from fourier_act.contract.op import COMPUTE_DTYPE, Op
@@ -36,7 +36,7 @@ class Kernel:
         if formula is None:
             formula = _generated(program)
             # PyTorch has some constants in float32 only, and a sum may cancel their product.
-            if not samples.agree(samples.outcome(formula), exact, floor=1e-6):
+            if not samples.agree(samples.outcome(formula.evaluate), exact, floor=1e-6):
                 raise CannotFuse(f"a kernel would not agree with its {_names(program)} everywhere")
         self.formula, definition = formula, formula.definition
         constants = tuple(formula.sources[name].factor for name in definition.constants)
@@ -81,10 +81,13 @@ class Kernel:
             self._verdicts[place] = apart(self._runs_well, *place)
         if not self._verdicts[place]:
             raise CannotFuse(
-                f"in {dtype} a kernel is less accurate than its {_names(self.program)}"
+                f"it has no kernel for {dtype} that is as accurate as its {_names(self.program)}"
             )
 
     def _runs_well(self, backend: str, device: torch.device, dtype: torch.dtype) -> bool:
+        chosen = choose(backend, self._op, torch.empty(0, dtype=dtype, device=device))
+        if chosen.name == "reference" and not backend:  # There is no compiler, as a warning says.
+            return False
         samples = Samples(self.program)
         samples.x = samples.x.clamp(-_FINITE_UP_TO, _FINITE_UP_TO).to(dtype).double()
         exact, own = (samples.outcome(self.program.replay, each) for each in (torch.float64, dtype))

@@ -30,7 +30,7 @@ def built_in(program: Program, samples: Samples, exact: Outcome) -> Formula | No
         options = _options(definition, program.numbers(), list(columns))
         likely = _likely(definition, options, x, columns, wanted) if options is not None else ()
         for formula in itertools.islice(likely, _MOST_FULL_CHECKS):
-            if samples.agree(samples.outcome(formula), exact):
+            if samples.agree(samples.outcome(formula.evaluate), exact):
                 return formula if _takes_every_branch(program, samples) else None
     return None
 

@@ -1,8 +1,9 @@
 """The module that `fuse` returns."""
 
+import copy
 from collections.abc import Sequence
-from functools import cache
-from typing import Any, ClassVar, TypeVar
+from functools import cache, wraps
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from fourier_act.modules.base import Activation
 from fourier_act.modules.fuse.examining import examine
 from fourier_act.modules.fuse.kernels import kernel_for
 from fourier_act.modules.fuse.running import fusable_trace, run_fused
-from fourier_act.modules.fuse.tracing import Input
+from fourier_act.modules.fuse.tape import Input
 from fourier_act.modules.layers import is_intercepted
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
@@ -23,13 +24,6 @@ class Fused(nn.Module):
     """Goes before a module's own class. An instance shares all attributes with its original."""
 
     unfused_class: ClassVar[type[nn.Module]]
-    _original: nn.Module
-
-    def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        own = super().forward
-        if len(arguments) == 1 and not keywords:
-            return run_fused(self, own, arguments[0])
-        return own(*arguments, **keywords)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -40,28 +34,47 @@ class Fused(nn.Module):
                 raise
             return self.parametrizations[name]()
 
+    def _unfused(self) -> nn.Module:
+        original: nn.Module | None = getattr(self, "_original", None)
+        return _alias(self, self.unfused_class) if original is None else original
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickled and copied as its original is."""
-        return fused_view, (self._original,)
+        return fused_view, (self._unfused(),)
 
-    def __prepare_scriptable__(self) -> nn.Module:
-        return self._original
+    def __copy__(self) -> nn.Module:
+        return fused_view(copy.copy(self._unfused()))
+
+    __prepare_scriptable__ = _unfused
 
 
 @cache
-def _fused_class(own: type[nn.Module]) -> type[Fused]:
+def _fused_class(own: Any) -> type[Fused]:
+    @wraps(own.forward)  # Exporters read the signature.
+    def forward(self: Fused, *arguments: Any, **keywords: Any) -> Any:
+        written = super(Fused, self).forward
+        if len(arguments) == 1 and not keywords:
+            return run_fused(self, written, arguments[0])
+        return written(*arguments, **keywords)
+
     members = {"__slots__": ("_original",), "__module__": __name__, "unfused_class": own}
-    return type(f"Fused{own.__name__}", (Fused, own), members)
+    return type(f"Fused{own.__name__}", (Fused, own), {**members, "forward": forward})
+
+
+def _alias(module: nn.Module, kind: type[nn.Module]) -> nn.Module:
+    alias = object.__new__(kind)
+    object.__setattr__(alias, "__dict__", vars(module))
+    return alias
 
 
 def fused_view(module: AnyModule) -> AnyModule:
     """`fuse` without its examination. A call that cannot be fused runs the module's own code."""
     if isinstance(module, Fused | Activation):
         return module
-    view: Any = object.__new__(_fused_class(type(module)))
-    object.__setattr__(view, "__dict__", vars(module))
+    own: Any = type(module)
+    view = _alias(module, _fused_class(own))
     object.__setattr__(view, "_original", module)
-    return view  # type: ignore[no-any-return]
+    return cast(AnyModule, view)
 
 
 def fuse(module: AnyModule, example: Tensor | None = None) -> AnyModule:

@@ -6,7 +6,7 @@ Each takes its operator's arguments, under the same names.
 import math
 from collections.abc import Callable
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -212,7 +212,7 @@ LOGIC: dict[str, Callable[..., Value]] = {
     "masked_fill": lambda input, mask, value: where(mask.condition, value, as_number(input)),
 }
 
-ALIASES = {
+_ALIASES = {
     "absolute": "abs",
     "and": "logical_and",
     "arctan": "atan",
@@ -236,3 +236,15 @@ ALIASES = {
 }
 # Their numbers choose a formula. Any other number can be a constant of the kernel.
 STEERED_BY_NUMBERS = ("pow", "rpow", "dropout", "zeros_like", "ones_like")
+
+
+@cache
+def name_of(function: Any) -> tuple[str, bool]:
+    """The operator's name in the tables, and whether this form of it works in place."""
+    name: str = function.__name__
+    if name == "__get__":  # a property
+        return getattr(function.__self__, "fget", function.__self__).__name__, False
+    if (getattr(function, "__module__", None) or "").startswith("torch._ops"):
+        return f"torch.ops.{function}", False
+    bare = name.strip("_").removeprefix("special_")
+    return _ALIASES.get(bare, bare), name.endswith("_") and not name.endswith("__")

@@ -69,7 +69,7 @@ class Program(NamedTuple):
 
     def replay(self, x: Tensor, columns: Mapping[Column, Tensor]) -> Tensor:
         """With the operators that the forward called, all in x's dtype."""
-        values: dict[Any, Tensor] = {X: x, **columns}  # type: ignore[dict-item]
+        values: dict[Any, Tensor] = {X: x, **columns}
         for result, step in self.needed().items():
             operands = [_read(each, values) for each in step.operands]
             if step.inplace:
@@ -82,7 +82,7 @@ class Program(NamedTuple):
         self, x: Value, columns: Mapping[Column, Value], constants: Mapping[float, Value]
     ) -> Value:
         """As a definition's formula. `constants` stand for some of its numbers."""
-        values: dict[Any, Value] = {X: x, **columns}  # type: ignore[dict-item]
+        values: dict[Any, Value] = {X: x, **columns}
         for result, step in self.needed().items():
             operands = [_read(each, values) for each in step.operands]
             if step.name not in STEERED_BY_NUMBERS:

@@ -1,7 +1,6 @@
 """A call of a module: as a kernel where that gives the same, and otherwise as it is written."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -13,11 +12,10 @@ from fourier_act.contract.private import transforming
 from fourier_act.modules.fuse.errors import CannotFuse
 from fourier_act.modules.fuse.kernels import kernel_for
 from fourier_act.modules.fuse.programs import Program, X
-from fourier_act.modules.fuse.tracing import Input, Trace
+from fourier_act.modules.fuse.tape import Input
+from fourier_act.modules.fuse.tracing import Forward, Trace
 from fourier_act.modules.layers import is_intercepted, is_ordinary
 from fourier_act.ops.router import activate
-
-Forward = Callable[[Tensor], Tensor]
 
 # In inference on this many elements, tracing costs more than a kernel saves.
 _FEW = 32768
