@@ -12,10 +12,10 @@ from fourier_act.contract.arguments import canonical, checked_flag
 from fourier_act.contract.checks import check_floating
 from fourier_act.contract.clamp import Clamp, Limits, gate_product, held_gate, limits_of
 from fourier_act.contract.op import COMPUTE_DTYPE, GATE_FIRST, INTERLEAVED, MAXOUT, Op, halves
-from fourier_act.modules import lookup
+from fourier_act.modules import fuse, lookup
 from fourier_act.modules.base import Activation
 from fourier_act.modules.elementwise import Elementwise
-from fourier_act.modules.layers import Layer, check_activation, is_fusable
+from fourier_act.modules.layers import Layer, check_activation, is_fusable, is_ordinary
 from fourier_act.ops import proxies
 from fourier_act.ops.dispatch import in_memory
 from fourier_act.ops.router import activate
@@ -63,6 +63,8 @@ def gated(
         op, table = Op(*fields), _table(start, gate) if start else None
     elif is_fusable(activation) and not is_proxy:
         op, table = activation.bind()
+    elif not is_proxy and (found := _traced(activation, gate, up, packed)):
+        op, table = found
     else:
         check_activation(activation)
         return _in_steps(activation, gate, up, packed, limits)
@@ -70,6 +72,18 @@ def gated(
         return _in_steps(partial(activate, op, table=table), gate, up, packed, limits)
     op = op._replace(packed=packed, clamp=limits) if packed or limits else op
     return activate(op, gate, table, up)
+
+
+def _traced(
+    activation: object, gate: Tensor, up: Tensor | None, packed: int
+) -> tuple[Op, Tensor | None] | None:
+    """For a module from `fuse`. Calling it also takes an `up` that broadcasts or promotes."""
+    if not isinstance(activation, fuse.Fused) or not is_ordinary(gate):
+        return None
+    if up is not None and (up.shape, up.dtype) != (gate.shape, gate.dtype):
+        return None
+    around = Op("identity", packed=packed)
+    return fuse.binding(activation, gate.shape, gate.dtype, gate.device, around)
 
 
 def _in_steps(

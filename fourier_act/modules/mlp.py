@@ -4,7 +4,7 @@
 `clamp` puts limits on a gate. Any block that has these layers can call them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -34,7 +34,7 @@ from fourier_act.contract.op import (
     halves,
 )
 from fourier_act.contract.private import exporting
-from fourier_act.modules import parallel
+from fourier_act.modules import fuse, parallel
 from fourier_act.modules.layers import (
     Layer,
     dropout_rate,
@@ -166,6 +166,14 @@ def _bind(activation: Layer, rate: float = 0.0, packed: int = 0, limits: Limits 
     return _Pass(op, table, called)
 
 
+def _with_traced(
+    between: _Pass, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> _Pass:
+    """A module from `fuse` tells its functor only for an input like the projection's output."""
+    found = fuse.binding(between.called, shape, dtype, device, between.op)
+    return between if found is None else _Pass(*found, None, between.seed)
+
+
 def _spans_ranks(x: Tensor, first: Layer) -> bool:
     return is_distributed(x) or distributed_weight(first) is not None
 
@@ -201,11 +209,14 @@ def _fused(
     x: Tensor, first: Layer, up_proj: Layer | None, between: _Pass, last: Layer, recompute: bool
 ) -> Tensor:
     """The block owns the matrix products of its plain projections, and calls the other layers."""
-    op, table, called, seed = between.op, between.table, between.called, between.seed
     firsts, lasts = linear_parameters(first), linear_parameters(last)
     ups = _ABSENT if up_proj is None else linear_parameters(up_proj)
     if firsts is not None:
         _check_input(x, firsts[0])
+        if between.called is not None:
+            shape = (*x.shape[:-1], len(firsts[0]))
+            between = _with_traced(between, shape, product_dtype(firsts[0]), x.device)
+    op, table, called, seed = between.op, between.table, between.called, between.seed
     if firsts and ups and called is None and (ups[0] is None or ups[0].shape == firsts[0].shape):
         if lasts and _is_one_token_of_inference(x):
             up = None if ups[0] is None else linear(x, ups[0], ups[1])
@@ -224,8 +235,10 @@ def _after_calling(
     x: Tensor, first: Layer, up_proj: Layer | None, between: _Pass, last: Layer
 ) -> Tensor:
     """Calls the first projections, and fuses what it can of the rest."""
-    op, table, called, seed = between.op, between.table, between.called, between.seed
     hidden, up = first(x), None
+    if between.called is not None and _suits_kernels(hidden):
+        between = _with_traced(between, hidden.shape, hidden.dtype, hidden.device)
+    op, table, called, seed = between.op, between.table, between.called, between.seed
     if op.packed and (called is not None or not _suits_kernels(hidden)):
         (hidden, up), op = halves(op.packed, hidden), op._replace(packed=0)
     if called is not None:

@@ -291,6 +291,56 @@ def test_a_pickle_opens_in_a_new_process_with_no_compiler(x, tmp_path):
     assert done.stdout.splitlines() == ["True []", "False [True]"], done.stderr
 
 
+class Adapted(nn.Linear):
+    """A projection that a block has to call."""
+
+
+@pytest.mark.parametrize("kind", [fa.FeedForward, fa.GatedFFN])
+@pytest.mark.parametrize("factory", [None, Adapted])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_block_takes_it_into_its_own_pass(x, kind, factory, recompute):
+    def block(activation):
+        torch.manual_seed(0)
+        options = {"proj_factory": factory, "recompute": recompute, "dropout": 0.25}
+        return kind(CHANNELS, 9, activation, **options).eval()
+
+    def kept_wide(module):
+        kept = kept_tensors(module, x.requires_grad_())
+        return sum(each.numel() == 3 * 4 * 9 for each in kept)
+
+    fused, plain = block(fa.fuse(Snake(9))), block(Snake(9))
+    assert_same(fused, plain, x)
+    assert kept_wide(fused) == kept_wide(block(fa.PReLU(9)))
+    assert_same(torch.compile(fused, backend="eager", fullgraph=True), plain, x)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_same(fused, plain, x, **COARSE)
+    outputs = [(torch.manual_seed(1), each.train()(x))[1] for each in (fused, plain)]
+    torch.testing.assert_close(*outputs)
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_as_a_gate_it_is_one_kernel(backend, packed):
+    module = Snake().to(backend.device)
+    both = torch.randn(3, 2 * CHANNELS, device=backend.device, requires_grad=True)
+    gate, up = both.chunk(2, -1)
+    y = fa.functional.gated(*([both] if packed else [gate, up]), activation=fa.fuse(module))
+    assert type(y.grad_fn).__name__ == "ActivateBackward"
+    outputs = y, module(gate) * up
+    torch.testing.assert_close(
+        *[(each, torch.autograd.grad(each.sum(), (both, module.alpha))) for each in outputs]
+    )
+
+
+def test_a_clamped_gate_takes_it(x):
+    clamp, both = fa.Clamp(gate_max=0.5, up_limit=1.0), torch.cat([x, 2 * x.flip(0)], -1)
+    options = {"clamp": clamp, "interleaved": True}
+    found = fa.functional.gated(both, activation=fa.fuse(Snake()), **options)
+    assert type(found.grad_fn).__name__ == "ActivateBackward"
+    expected = Snake()(both[..., ::2].clamp(max=0.5)) * both[..., 1::2].clamp(-1, 1)
+    torch.testing.assert_close(found, expected)
+
+
 def test_its_parameters_count_as_an_activations():
     block = fa.FeedForward(3, CHANNELS, fa.fuse(Snake()))
     assert fa.activation_parameters(block) == [block.act.alpha]
