@@ -22,6 +22,7 @@ import fourier_act as fa
 from fourier_act.integrations.fusion import shapes
 
 X = torch.linspace(-9, 9, 24, dtype=torch.float64).view(2, 3, 4).flip(1)
+NEED_A_COMPILER = ("gelu_10", "laplace", "sqrtsoftplus")  # test_patch_formulas.py has one
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this PyTorch has none")
 
@@ -126,9 +127,9 @@ class ProjectsWithoutGradients(Mlp):
         return self.fc2(hidden) + x
 
 
-class AlmostGelu(nn.Module):
+class Steps(nn.Module):
     def forward(self, x):
-        return F.gelu(x).where((x - 0.3).abs() > 0.01, 0)
+        return F.gelu(x) + torch.frac(x)
 
 
 def outcome(model):
@@ -167,8 +168,7 @@ def test_a_users_own_mlp_is_fused(kind):
         Branches,
         AddsInPlace,
         CountsOnInPlace,
-        lambda: Mlp(AlmostGelu()),
-        lambda: Mlp(nn.Softplus(beta=2)),
+        lambda: Mlp(Steps()),
         lambda: Mlp(nn.RReLU()),
         lambda: Mlp(nn.ReLU()),
     ],
@@ -192,11 +192,10 @@ def test_an_argument_that_no_trace_gave():
     assert_close(fused(X, both=True), model(X, both=True))
 
 
-@pytest.mark.parametrize("name", sorted(set(ACT2CLS) - {"linear", "xielu"}))
+@pytest.mark.parametrize("name", sorted(set(ACT2CLS) - {"linear", *NEED_A_COMPILER}))
 def test_each_activation_of_transformers_keeps_its_values(name):
     model, fused, report = twins(Gated(ACT2FN[name]))
-    unknown = ("gelu_10", "laplace", "prelu", "relu2", "sqrtsoftplus")
-    assert bool(report.replaced) == (name not in unknown)
+    assert report.replaced
     assert_close(outcome(fused), outcome(model))
 
 
@@ -296,7 +295,7 @@ def test_convolutions_of_one_pixel_keep_their_layout(layout):
     assert_close(fused(x), model[2](F.leaky_relu(model[0](x), 0.25)))
 
 
-@pytest.mark.parametrize("act", [nn.ReLU, AlmostGelu])
+@pytest.mark.parametrize("act", [nn.ReLU, Steps])
 def test_recompute_serves_any_activation_and_goes_away_again(act):
     fused = copy.deepcopy(model := Mlp(act()))
     assert fa.patch(fused, recompute=True).replaced

@@ -198,3 +198,16 @@ def test_a_target_can_be_a_module_that_does_not_look_like_an_activation():
 
     assert "starting as GELU" in str(fa.patch(model := mlp(Noisy()), "fourier", targets="1"))
     assert isinstance(model[1], fa.FourierActivation)
+
+
+def test_a_rational_in_groups_is_fitted_and_goes_on_from_what_was_learned():
+    fa.patch(model := mlp(nn.Mish()), "raf", raf_groups=2)
+    assert_close(model[1](X.repeat(1, 2)[:, :6]), F.mish(X.repeat(1, 2)[:, :6]), rtol=0, atol=0.01)
+    for groups in (1, 3):
+        model = trained("raf", raf_groups=groups)
+        expected = model(X)
+        fa.patch(model, "raf", raf_groups=6, raf_degrees=(6, 5))
+        assert model[1].numerator.shape == (6, 7)
+        assert_close(model(X), expected)
+    with pytest.raises(ValueError, match="multiple of raf_groups"):
+        fa.patch(model, "raf", raf_groups=2)

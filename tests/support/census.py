@@ -25,8 +25,8 @@ _SMALL = {
     **_each("encoder_layers decoder_layers num_experts_per_tok", 2),
     **_each("num_attention_heads n_head n_heads num_heads num_key_value_heads num_kv_heads", 2),
     **_each("encoder_attention_heads decoder_attention_heads", 2),
-    **_each("num_local_experts num_experts", 4),
-    **_each("head_dim d_kv", 8),
+    **_each("num_local_experts num_experts n_routed_experts", 4),
+    **_each("head_dim d_kv q_lora_rank o_lora_rank", 8),
     **_each("pad_token_id decoder_start_token_id", 0),
     **_each("bos_token_id cls_token_id", 1),
     **_each("eos_token_id sep_token_id", 2),
@@ -45,11 +45,20 @@ _SETTINGS = {
     },
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "whisper": {"num_mel_bins": 3, "max_source_positions": 16},
+    "gpt_oss": {"swiglu_limit": 0.5},
+    "deepseek_v4": {
+        "swiglu_limit": 0.5,
+        "num_key_value_heads": 1,
+        "head_dim": 16,
+        "o_groups": 2,
+        "partial_rotary_factor": 0.5,
+    },
     "t5 v1.1": {"feed_forward_proj": "gated-gelu"},
 }
-_TEXT = """albert apertus bert bloom camembert cohere data2vec-text deberta deberta-v2 distilbert
+_TEXT = """albert apertus bert bloom camembert cohere data2vec-text deepseek_v4 nanochat
+    deberta deberta-v2 distilbert
     electra ernie exaone4 falcon gemma gemma2 gemma3_text glm gpt2 gpt_bigcode gpt_neo gpt_neox gptj
-    granite clip_text_model
+    gpt_oss granite clip_text_model
     llama mistral mixtral modernbert mpnet mpt nemotron olmo olmo2 olmoe opt phi phi3 qwen2
     qwen2_moe qwen3 qwen3_moe roberta smollm3 stablelm starcoder2 xglm xlm-roberta"""
 _SEQUENCE_TO_SEQUENCE = ["bart", "mbart", "t5", "t5 v1.1", "whisper"]
@@ -75,6 +84,10 @@ _TIMM = {
 def _transformers(name):
     import transformers
 
+    if name == "dac":
+        sizes = {"encoder_hidden_size": 4, "decoder_hidden_size": 16, "codebook_size": 8}
+        config = transformers.DacConfig(**sizes, downsampling_ratios=[2, 2], n_codebooks=2)
+        return transformers.DacModel(config).decoder, [IMAGES[:, 0, :WIDTH]], {}
     kind = transformers.CONFIG_MAPPING[name.split()[0]]
     fields = vars(kind())
     small = {key: value for key, value in _SMALL.items() if key in fields}
@@ -134,7 +147,7 @@ _BUILDERS = {"transformers": _transformers, "timm": _timm, "diffusers": _diffuse
 ARCHITECTURES = [
     *(
         ("transformers", name)
-        for name in sorted([*_TEXT.split(), *_SEQUENCE_TO_SEQUENCE, *_VISION.split()])
+        for name in sorted([*_TEXT.split(), *_SEQUENCE_TO_SEQUENCE, *_VISION.split(), "dac"])
     ),
     *(("timm", name) for name in _TIMM),
     *(("diffusers", name) for name in ("DiT", "Flux", "UNet")),

@@ -1,6 +1,7 @@
 """Runs the MLPs of another library's model as this library's blocks.
 
 shapes.py       an MLP's layers, and the forward for each shape of MLP
+equivalents.py  what runs in the place of the model's own activation
 matching.py     finds the MLPs in a trace
 assumptions.py  tells whether a trace shows all that a method does, and for how long
 rewriting.py    the forward of such a method, with its MLPs fused

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from torch import fx, nn
 
 from fourier_act.integrations.fusion.assumptions import Assumptions, assumptions_of
+from fourier_act.integrations.fusion.equivalents import equivalent_of
 from fourier_act.integrations.fusion.matching import Match, mlp_around, path_of_call
 from fourier_act.integrations.fusion.rebuilding import REBUILT
 from fourier_act.integrations.fusion.rewriting import Forward, rewritten
 from fourier_act.integrations.fusion.shapes import (
-    Equivalent,
     LoneActivation,
     Mlp,
     PackedMlp,
@@ -20,6 +20,7 @@ from fourier_act.integrations.fusion.shapes import (
 )
 from fourier_act.integrations.inspection.projections import calls_linear, is_dense, mixing_of
 from fourier_act.integrations.inspection.roles import ATTENTION, source_of
+from fourier_act.integrations.inspection.sites import method_with_calls
 from fourier_act.integrations.inspection.tracing import (
     LayerCall,
     Path,
@@ -29,7 +30,13 @@ from fourier_act.integrations.inspection.tracing import (
     methods_using,
     trace,
 )
-from fourier_act.integrations.inspection.traits import Traits, is_function, traits_of
+from fourier_act.integrations.inspection.traits import (
+    Traits,
+    examined,
+    is_function,
+    name_of,
+    traits_of,
+)
 from fourier_act.modules.elementwise import WithBuiltin
 from fourier_act.modules.layers import is_fusable, is_intercepted
 from fourier_act.modules.parallel import suits_any_shard
@@ -98,8 +105,9 @@ def fusion_for(
     """What the `earlier` fusion of the method has fused stays fused."""
 
     def requests_in(traced: Trace) -> dict[Path, Request]:
-        return _requests(asked, traced, earlier, method)
+        return _requests(asked, traced, earlier, has_calls)
 
+    has_calls = method == method_with_calls(module)
     is_split = is_split or earlier.is_split
     entered = _holders_of_split_mlps(module, method, requests_in) if is_split else []
     exact = exact_traces(module, method, entered)
@@ -116,7 +124,7 @@ def fusion_for(
     sources = _sources(traces[0], requests)
     calls = [call for call in traces[0].calls if call.inline and len(call.path) == 1]
     now = [requests[call.path].layer if call.path in requests else call.current for call in calls]
-    is_replaced = method == "forward" and not all(map(is_function, now))
+    is_replaced = has_calls and not all(map(is_function, now))
     dropouts = [each for mlp in mlps for each in (mlp.dropout, mlp.output_dropout)]
     return Fusion(
         places=dict.fromkeys(sources, False)
@@ -127,19 +135,20 @@ def fusion_for(
         mlps=tuple(dict.fromkeys(mlps)),
         sources=sources,
         optional=not (is_replaced or sources)
-        and all(_is_one_operator(requests[mlp.act]) for mlp in mlps),
+        and all(_is_as_fast_unfused(requests[mlp.act]) for mlp in mlps),
         dropping=(*entered, *{each for each in dropouts if isinstance(each, tuple)}),
     )
 
 
-def _is_one_operator(request: Request) -> bool:
-    return request.traits.exact and not request.traits.composite
+def _is_as_fast_unfused(request: Request) -> bool:
+    """On a small input."""
+    return request.traits.traced or (request.traits.exact and not request.traits.composite)
 
 
 def inline_calls(traced: Trace) -> tuple[str, ...]:
     """The activation functions that the method's own code calls."""
     own = (call for call in traced.calls if call.inline and len(call.path) == 1)
-    return tuple(call.layer.func.__name__ for call in own)
+    return tuple(name_of(call.layer) for call in own)
 
 
 def exact_traces(
@@ -196,14 +205,17 @@ def _may_be_part_of_an_mlp(layer: nn.Module) -> bool:
     )
 
 
-def _requests(asked: Requests, traced: Trace, earlier: Fusion, method: str) -> dict[Path, Request]:
+def _requests(
+    asked: Requests, traced: Trace, earlier: Fusion, has_calls: bool
+) -> dict[Path, Request]:
     requests = {}
     for call in traced.calls:
-        if call.inline and len(call.path) == 1 and method != "forward":
-            continue  # Function calls are numbered within a forward.
+        if call.inline and len(call.path) == 1 and not has_calls:
+            continue  # Function calls are numbered within one method.
         if call.key in asked:
             requests[call.path] = asked[call.key]
         elif call.path in earlier.places and (traits := traits_of(call.current)):
+            traits = examined(call.current, traits)
             requests[call.path] = Request(call.current, traits, earlier.places[call.path], True)
     return requests
 
@@ -224,12 +236,16 @@ def _matches(traced: Trace, requests: dict[Path, Request]) -> dict[fx.Node, Matc
 
 
 def _saves(match: Match, request: Request) -> bool:
-    if not (request.traits.exact or is_fusable(request.layer) or request.recompute):
+    if not (has_a_kernel(request.layer, request.traits) or request.recompute):
         return False
     if "up" in match.fields or match.shape is PackedMlp:
         return True
     is_asked_for = request.forced or (request.recompute and "first" in match.fields)
     return "last" in match.fields and (_keeps_input(request) or match.drops or is_asked_for)
+
+
+def has_a_kernel(layer: Any, traits: Traits) -> bool:
+    return traits.exact or traits.traced or is_fusable(layer)
 
 
 def _keeps_input(request: Request) -> bool:
@@ -258,9 +274,11 @@ def _variant(assumed: Assumptions, traced: Trace, requests: dict[Path, Request])
 
 
 def _mlp(activation: fx.Node, match: Match, request: Request) -> Mlp:
-    call, formula = activation.meta["call"], request.traits.formula
-    equivalent = Equivalent.of(request.layer, formula) if formula and request.traits.exact else None
-    mlp = match.shape(call.path, equivalent, call.layer if call.inline else None, **match.fields)
+    call = activation.meta["call"]
+    function = call.layer if call.inline else None
+    # Each trace has an object of its own for a function and its settings.
+    layer = function if call.inline and is_function(request.layer) else request.layer
+    mlp = match.shape(call.path, equivalent_of(layer, request.traits), function, **match.fields)
     return replace(mlp, recompute=request.recompute and bool(mlp.first and mlp.last))
 
 
@@ -279,11 +297,20 @@ def _rebuilt_mlps(traced: Trace, requests: dict[Path, Request]) -> list[Mlp]:
 def _reaches_a_kernel(request: Request) -> bool:
     """When the module's own code calls it."""
     layer, traits = request[:2]
-    if traits.formula and traits.formula.name in REBUILT and (traits.exact or is_ours(layer)):
+    if traits.composite:
+        return runs_by_itself(layer, traits)
+    if traits.formula and traits.formula.name in REBUILT and has_a_kernel(layer, traits):
         return not traits.inplace
-    if is_ours(layer):
-        return is_fusable(layer) and not isinstance(layer, WithBuiltin)
-    return traits.exact and traits.composite
+    return is_fusable(layer) and not isinstance(layer, WithBuiltin)
+
+
+def runs_by_itself(layer: Any, traits: Traits) -> bool:
+    """Whether it is a module of several operators, whose own forward can become one kernel."""
+    is_torchs = type(layer).__module__.startswith("torch.")  # Tools find those by their type.
+    is_a_module = isinstance(layer, nn.Module) and not is_torchs
+    return (
+        is_a_module and traits.composite and (traits.exact or traits.traced) and not traits.inplace
+    )
 
 
 def _is_linear(node: fx.Node) -> bool:

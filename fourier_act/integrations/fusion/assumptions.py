@@ -18,7 +18,7 @@ from fourier_act.contract import private
 from fourier_act.integrations.fusion.shapes import find
 from fourier_act.integrations.inspection.copies import unfused
 from fourier_act.integrations.inspection.tracing import Path, Trace, attributes, names_in
-from fourier_act.integrations.inspection.traits import FUNCTION_NAMES, is_function
+from fourier_act.integrations.inspection.traits import FUNCTION_NAMES, is_function, name_of
 from fourier_act.modules.layers import dropout_rate, is_intercepted
 
 _SCALARS = (bool, int, float, str, type(None))
@@ -47,10 +47,9 @@ class Assumptions:
 
     def explain(self, trace: Trace) -> bool:
         """Whether the trace shows all that the code does, while the assumptions hold."""
-        functions = (
-            node.args[1] if node.target is getattr else node.target for node in trace.nodes
-        )
-        operators = {getattr(each, "__name__", each) for each in functions}
+        called = [node.args[1] if node.target is getattr else node.target for node in trace.nodes]
+        called += [each for node in trace.nodes for each in node.meta.get("joined", ())]
+        operators = set(map(name_of, called))
         return self.is_complete and trace.exact and self.unexplained <= operators
 
     def hold(self, module: nn.Module) -> bool:

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
+from fourier_act.contract.clamp import Clamp
 from fourier_act.integrations.fusion.shapes import (
     ConvolutionalMlp,
     Dropout,
@@ -22,6 +24,9 @@ from fourier_act.integrations.inspection.projections import (
     is_renamed_linear,
 )
 from fourier_act.integrations.inspection.tracing import Path, call_of, chunked, layer_of
+
+_CLAMPS = ("clamp", "clip", torch.clamp, torch.clip)
+_INTERLEAVED = ((..., slice(None, None, 2)), (..., slice(1, None, 2)))
 
 
 @dataclass
@@ -58,7 +63,7 @@ def mlp_around(activation: fx.Node, taken: set[fx.Node]) -> Match | None:
         """The only reader, if nothing happens between the two."""
         return node.next if is_inner(node) and node.next in node.users else None
 
-    match = _gate(activation, is_inner) or _plain_start(activation, is_inner)
+    match = _gate(activation, is_inner, taken) or _plain_start(activation, is_inner)
     _add_dropouts(match, "dropout", following)
     last = following(match.nodes[-1])
     is_last = is_linear_convolution if match.shape is ConvolutionalMlp else is_dense
@@ -96,34 +101,91 @@ def _plain_start(activation: fx.Node, is_inner: Callable[[fx.Node], bool]) -> Ma
     return Match(activation.all_input_nodes[0], [activation])
 
 
-def _gate(activation: fx.Node, is_inner: Callable[[fx.Node], bool]) -> Match | None:
+def _gate(
+    activation: fx.Node, is_inner: Callable[[fx.Node], bool], taken: set[fx.Node]
+) -> Match | None:
+    nodes, limits = [activation], dict[str, float]()
+
+    def passing(node: fx.Node, name: str, limit_of: Callable[[fx.Node], Any]) -> bool:
+        """Takes the node into the gate, if it is that one of the limits."""
+        if is_limit := is_inner(node) and type(limit := limit_of(node)) in (int, float):
+            limits[name] = limit
+            nodes.append(node)
+        return is_limit
+
     if not is_inner(activation):
         return None
     (product,), (gate,) = activation.users, activation.all_input_nodes
-    others = [node for node in product.all_input_nodes if node is not activation]
+    if passing(product, "activation_max", _upper_limit):
+        (product,) = product.users
+    others = [node for node in product.all_input_nodes if node not in nodes]
     if product.target is not operator.mul or len(others) != 1:
         return None
     (up,) = others
+    if passing(gate, "gate_max", _upper_limit):
+        (gate,) = gate.all_input_nodes
+    for name, limit_of in (("up_offset", _offset), ("up_limit", _limit_on_both_sides)):
+        if passing(up, name, limit_of):
+            (up,) = up.all_input_nodes
     if not (is_inner(gate) and is_inner(up)) or gate.all_input_nodes != up.all_input_nodes:
         return None
-    nodes = sorted([gate, up, activation, product])
+    match = _halves(gate, up, sorted([*nodes, gate, up, product]), taken)
+    if match is None:
+        return None
+    if limits:
+        match.fields["clamp"] = Clamp(**limits)
+    # With other work between them, running them together would change the order of calls.
+    are_neighbours = all(a.next is b for a, b in zip(match.nodes, match.nodes[1:], strict=False))
+    return match if are_neighbours else None
+
+
+def _halves(gate: fx.Node, up: fx.Node, nodes: list[fx.Node], taken: set[fx.Node]) -> Match | None:
+    """They come from a projection each, or from one tensor."""
     if all(_takes_one_value(each) and is_dense(layer_of(each)) for each in (gate, up)):
         match = Match(gate.all_input_nodes[0], nodes, GatedMlp)
         match.take("first", gate)
         match.take("up", up)
-    elif gate.target is up.target is operator.getitem and chunked(gate.args[0]) == (2, -1):  # type: ignore[arg-type]
-        (chunk,) = gate.all_input_nodes
-        before = chunk.all_input_nodes[0]
-        match = Match(before, [chunk, *nodes], PackedMlp, {"gate_first": gate.args[1] == 0})
-        if is_inner(before) and _takes_one_value(before) and before.next is chunk:
-            match.x = before.all_input_nodes[0]
-            match.nodes.insert(0, before)
-            match.take("first", before)
+        return match
+    if not (gate.target is up.target is operator.getitem):
+        return None
+    whole = gate.all_input_nodes[0]
+    if (gate.args[1], up.args[1]) == _INTERLEAVED:
+        match = Match(whole, nodes, PackedMlp, {"interleaved": True})
+    elif chunked(whole) == (2, -1):
+        fields = {"gate_first": gate.args[1] == 0}
+        match = Match(whole.all_input_nodes[0], [whole, *nodes], PackedMlp, fields)
     else:
         return None
-    # With other work between them, running them together would change the order of calls.
-    are_neighbours = all(a.next is b for a, b in zip(match.nodes, match.nodes[1:], strict=False))
-    return match if are_neighbours else None
+    before = match.x
+    is_own = set(before.users) <= set(match.nodes) and before not in taken
+    if is_own and _takes_one_value(before) and before.next is match.nodes[0]:
+        match.x = before.all_input_nodes[0]
+        match.nodes.insert(0, before)
+        match.take("first", before)
+    return match
+
+
+def _bounds(node: fx.Node) -> tuple[Any, Any]:
+    """Of a call of clamp with numbers."""
+    if node.target not in _CLAMPS or node.all_input_nodes != list(node.args[:1]):
+        return None, None
+    given = {**dict(zip(("min", "max"), node.args[1:], strict=False)), **node.kwargs}
+    return given.get("min"), given.get("max")
+
+
+def _upper_limit(node: fx.Node) -> Any:
+    low, high = _bounds(node)
+    return high if low is None else None
+
+
+def _limit_on_both_sides(node: fx.Node) -> Any:
+    low, high = _bounds(node)
+    return high if low is not None and high is not None and -low == high > 0 else None
+
+
+def _offset(node: fx.Node) -> Any:
+    numbers = [each for each in node.args if not isinstance(each, fx.Node)]
+    return numbers[0] if node.target is operator.add and len(numbers) == 1 else None
 
 
 def _add_dropouts(match: Match, name: str, following: Callable[[fx.Node], fx.Node | None]) -> None:

@@ -1,7 +1,7 @@
 """Gives a module fused methods, and takes them away again.
 
 The module keeps its submodules and parameters, and gets a subclass of its own class. Pickled
-models name `Fusion`, `Itself` and `blank`.
+models name `Fusion` and `blank`.
 """
 
 import functools
@@ -15,8 +15,9 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from fourier_act.contract import private
 from fourier_act.integrations.fusion.analysis import Fusion, Sources, Variant, fusion_for
+from fourier_act.integrations.fusion.equivalents import FUSIONS, Equivalent
 from fourier_act.integrations.fusion.rebuilding import Rebuilding
-from fourier_act.integrations.fusion.shapes import FUSIONS, Equivalent, find, told_of_shards
+from fourier_act.integrations.fusion.shapes import find, told_of_shards
 from fourier_act.integrations.inspection.copies import unfused
 from fourier_act.modules.layers import is_ordinary
 from fourier_act.modules.parameters import is_ours
@@ -31,17 +32,17 @@ def _run(module: nn.Module, name: str, own: Any, args: Any, kwargs: dict[str, An
     fusion = module.__dict__.get(FUSIONS, {}).get(name)
     if fusion is None:
         return own(module, *args, **kwargs)
-    if isinstance(fusion, Equivalent):
-        suits = len(args) == 1 and not kwargs and is_ordinary(args[0]) and fusion.equals(module)
+    if not isinstance(fusion, Fusion):
+        suits = len(args) == 1 and not kwargs and is_ordinary(args[0])
         is_fused = suits and not private.transforming()
-        return fusion.ours(args[0]) if is_fused else own(module, *args, **kwargs)
+        return fusion.forward(module, own, args[0]) if is_fused else own(module, *args, **kwargs)
     is_idle = (args and _gains_nothing(fusion, module, args[0])) or private.transforming()
     if is_idle and not fusion.replaced_calls:
         return own(module, *args, **kwargs)
 
     variant, values = _suitable(fusion, module, args, kwargs)
     if variant is None and fusion.replaced_calls:
-        variant, values = _after_a_change(module, args, kwargs)
+        variant, values = _after_a_change(module, name, args, kwargs)
     if variant is not None:
         output = _with_sources(module, variant.sources, variant.forward, variant.mlps, *values)
         # A layer or a hook may have just stored something that the method reads.
@@ -81,21 +82,23 @@ def _suitable(
     return None, ()
 
 
-def _after_a_change(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Variant, Any]:
+def _after_a_change(
+    module: nn.Module, name: str, args: Any, kwargs: dict[str, Any]
+) -> tuple[Variant, Any]:
     """Its own code would call the activation functions that have been replaced."""
     if not is_dynamo_compiling():
-        earlier = vars(module)[FUSIONS]["forward"]
-        fusion = fusion_for({}, module, "forward", False, replace(earlier, is_split=False))
+        earlier = vars(module)[FUSIONS][name]
+        fusion = fusion_for({}, module, name, False, replace(earlier, is_split=False))
         variant, values = _suitable(fusion, module, args, kwargs)
         if variant is not None and fusion.replaced_calls == earlier.replaced_calls:
-            vars(module)[FUSIONS] = {**fusions_of(module), "forward": fusion}
+            vars(module)[FUSIONS] = {**fusions_of(module), name: fusion}
             return variant, values
     raise _changed_too_much(module)
 
 
 def _changed_too_much(module: nn.Module) -> RuntimeError:
     return RuntimeError(
-        f"{type(module).__name__}.forward no longer makes the calls of activation functions that "
+        f"{type(module).__name__} no longer makes the calls of activation functions that "
         "fourier_act.patch replaced: make those functions submodules, and patch again"
     )
 

@@ -12,10 +12,12 @@ from fourier_act.integrations.fusion.analysis import (
     calls_a_block,
     exact_traces,
     fusion_for,
+    runs_by_itself,
 )
+from fourier_act.integrations.fusion.equivalents import Equivalent, equivalent_of
 from fourier_act.integrations.fusion.methods import fusions_of, obstacle_to_fusing, set_fusions
-from fourier_act.integrations.fusion.shapes import Equivalent, Mlp
-from fourier_act.integrations.inspection.sites import Site
+from fourier_act.integrations.fusion.shapes import Mlp
+from fourier_act.integrations.inspection.sites import Site, method_with_calls
 from fourier_act.integrations.inspection.tracing import Path, methods_using
 
 
@@ -49,7 +51,9 @@ class FusionPlan:
 
     def _add(self, site: Site, module: nn.Module, path: Path) -> None:
         is_split = module is not site.owner
-        methods = [] if site.inline and not is_split else methods_using(module, path[0])
+        methods = methods_using(module, path[0])
+        if site.inline and not is_split:
+            methods = [str(method_with_calls(module))]
         helpers = [name for name in methods if name != "forward"]
         for method in [*helpers, "forward"]:
             if method == "forward" and "forward" not in methods and helpers and site in self.homes:
@@ -77,10 +81,9 @@ class FusionPlan:
     def _add_itself(self, site: Site, request: Request) -> None:
         """An activation of several operators becomes one kernel, wherever it is called."""
         layer, traits = request[:2]
-        if not (traits.formula and traits.exact and traits.composite) or traits.inplace:
-            return
-        if isinstance(layer, nn.Module) and not obstacle_to_fusing(layer, "forward"):
-            equivalent = self.equivalents[site] = Equivalent.of(layer, traits.formula)
+        equivalent = equivalent_of(layer, traits) if runs_by_itself(layer, traits) else None
+        if equivalent and not obstacle_to_fusing(layer, "forward"):
+            self.equivalents[site] = equivalent
             self.fusions[layer, "forward"] = equivalent
             if fusions_of(layer).get("forward") != equivalent:
                 self.changed.add(site)
@@ -100,12 +103,13 @@ def _earlier(module: nn.Module, method: str) -> Fusion:
 
 def obstacle_to_replacing_a_call(site: Site) -> str:
     """A function call can give way to a submodule in a forward that can be written anew."""
-    if obstacle := obstacle_to_fusing(site.owner, "forward"):
+    method = str(method_with_calls(site.owner))
+    if obstacle := obstacle_to_fusing(site.owner, method):
         return obstacle
-    parameters = inspect.signature(site.owner.forward).parameters.values()
+    parameters = inspect.signature(getattr(site.owner, method)).parameters.values()
     named = [
         each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
     ]
-    if len(named) != 1 or not exact_traces(site.owner, "forward"):
+    if len(named) != 1 or not exact_traces(site.owner, method):
         return "it is a function call in a forward that a trace cannot show; make it a submodule"
     return ""

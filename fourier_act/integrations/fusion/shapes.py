@@ -11,10 +11,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from fourier_act.contract import private
-from fourier_act.integrations.inspection.copies import unfused
+from fourier_act.contract.clamp import Clamp
+from fourier_act.integrations.fusion.equivalents import Equivalent
 from fourier_act.integrations.inspection.projections import is_linear_convolution
 from fourier_act.integrations.inspection.tracing import Path
-from fourier_act.integrations.inspection.traits import Formula
 from fourier_act.modules.base import parameter
 from fourier_act.modules.layers import (
     Layer,
@@ -34,7 +34,6 @@ from fourier_act.modules.parallel import on_columns_of
 from fourier_act.modules.parameters import is_ours
 from fourier_act.ops.distributed.local_shards import distributed_weight
 
-FUSIONS = "_fusions"  # the attribute in which a module holds those of its methods
 Dropout = Path | float  # a layer, or the rate of a call of F.dropout
 
 
@@ -50,35 +49,6 @@ def _has_layer(module: nn.Module, path: Path) -> bool:
 
 def _unchanged(x: Tensor) -> Tensor:
     return x
-
-
-@dataclass(frozen=True)
-class Equivalent:
-    """Our activation for one of another library, which stays in the model. Pickles name it."""
-
-    formula: Formula
-    ours: nn.Module = field(compare=False)
-    known: Any = field(compare=False)  # the function, or the forward of the module's class
-    settings: tuple[tuple[str, Any], ...] = field(compare=False)
-
-    @staticmethod
-    def of(layer: Any, formula: Formula) -> "Equivalent":
-        if not isinstance(layer, nn.Module):
-            return Equivalent(formula, formula.module(), layer, ())
-        common = {*vars(nn.Module()), FUSIONS}
-        settings = tuple(each for each in vars(layer).items() if each[0] not in common)
-        return Equivalent(formula, formula.module(), unfused(type(layer)).forward, settings)
-
-    def equals(self, layer: Any) -> bool:
-        if not isinstance(layer, nn.Module):
-            return layer is self.known
-        if unfused(type(layer)).forward is not self.known:
-            return False
-        for name, value in self.settings:
-            now = layer.__dict__.get(name)
-            if now is not value and now != value:
-                return False
-        return True
 
 
 @dataclass(frozen=True)
@@ -101,11 +71,10 @@ class Mlp:
     def activation(self, module: nn.Module, x: Tensor) -> Layer:
         is_a_call = self.function is not None and not _has_layer(module, self.act)
         layer: Layer = self.function if is_a_call else find(module, self.act)
-        if self.equivalent is None or not is_ordinary(x):
-            return layer
         is_hooked = isinstance(layer, nn.Module) and is_intercepted(layer)
-        is_equal = is_a_call or (not is_hooked and self.equivalent.equals(layer))
-        return self.equivalent.ours if is_equal else layer
+        if self.equivalent is None or is_hooked or not is_ordinary(x):
+            return layer
+        return self.equivalent.in_place_of(layer)
 
     def projection(self, module: nn.Module, path: Path, x: Tensor) -> Any:
         if not path:
@@ -162,6 +131,7 @@ class PlainMlp(Mlp):
 @dataclass(frozen=True)
 class GatedMlp(Mlp):
     up: Path = ()
+    clamp: Clamp | None = None
 
     def forward(self, module: nn.Module, x: Tensor) -> Tensor:
         return gated_feed_forward(
@@ -171,6 +141,7 @@ class GatedMlp(Mlp):
             self.activation(module, x),
             self.dropped_and_projected(module, x),
             _dropout(module, self.output_dropout),
+            clamp=self.clamp,
             recompute=self.recompute,
         )
 
@@ -180,6 +151,8 @@ class PackedMlp(Mlp):
     """One projection gives both halves of the gate. A mixture of experts fuses only the gate."""
 
     gate_first: bool = True
+    interleaved: bool = False
+    clamp: Clamp | None = None
 
     def forward(self, module: nn.Module, x: Tensor) -> Tensor:
         first, activation = self.projection(module, self.first, x), self.activation(module, x)
@@ -192,6 +165,8 @@ class PackedMlp(Mlp):
             self.dropped_and_projected(module, x),
             _dropout(module, self.output_dropout),
             gate_first=self.gate_first,
+            interleaved=self.interleaved,
+            clamp=self.clamp,
             recompute=self.recompute,
         )
 

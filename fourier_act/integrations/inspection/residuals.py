@@ -4,6 +4,7 @@ from typing import Any, TypeGuard
 
 from torch import Tensor, nn
 
+from fourier_act.integrations.inspection.traits import name_of
 from fourier_act.modules.fourier import FourierActivation
 
 
@@ -19,9 +20,10 @@ class ActivationFunction(nn.Module):
         return output
 
     def extra_repr(self) -> str:
-        name = getattr(getattr(self.function, "func", self.function), "__name__", "")
         settings = getattr(self.function, "keywords", {})
-        return ", ".join([name, *(f"{key}={value!r}" for key, value in settings.items())])
+        return ", ".join(
+            [name_of(self.function), *(f"{key}={value!r}" for key, value in settings.items())]
+        )
 
 
 def as_module(layer: Any) -> nn.Module:

@@ -22,7 +22,7 @@ from fourier_act.integrations.inspection.tracing import (
     methods_using,
     trace,
 )
-from fourier_act.integrations.inspection.traits import traits_of
+from fourier_act.integrations.inspection.traits import name_of, traits_of
 from fourier_act.modules.parameters import is_adapted, is_ours
 
 # Data flow cannot tell these from an MLP. A name is only ever a reason to leave an activation.
@@ -179,7 +179,7 @@ def _experts_role(owner: nn.Module) -> Role | None:
 
 def _enters(call: LayerCall) -> bool:
     layer = call.layer
-    if not list(layer.children()) or mixing_of(layer) or ATTENTION.search(_name(layer).lower()):
+    if not list(layer.children()) or mixing_of(layer) or ATTENTION.search(name_of(layer).lower()):
         return False
     return not is_adapted(layer) and traits_of(layer) is None
 
@@ -192,14 +192,8 @@ def _calls_in(module: nn.Module, method: str, contrary: bool) -> dict[Any, list[
     return calls
 
 
-def _name(target: Any) -> str:
-    if isinstance(target, nn.Module):
-        return type(target).__name__
-    return str(getattr(getattr(target, "func", target), "__name__", target))
-
-
 def _operation(node: fx.Node) -> str:
-    return _name(node.target if call_of(node) is None else layer_of(node))
+    return name_of(node.target if call_of(node) is None else layer_of(node))
 
 
 def _projection(node: fx.Node) -> Mixing | None:

@@ -97,10 +97,19 @@ def site_at(model: nn.Module, path: str) -> Site | None:
     return None if layer is None else Site(lineage, last, layer, Traits())
 
 
+def method_with_calls(module: nn.Module) -> str | None:
+    """The one whose calls of activation functions are sites. Experts have a helper for that."""
+    methods = methods_using(module, *FUNCTION_NAMES)
+    if any(map(mixing_of, module.children())):
+        return "forward" if methods else None
+    are_experts = sum(each.dim() == 3 for each in module.parameters(recurse=False)) > 1
+    return methods[0] if are_experts and len(methods) == 1 and methods != ["forward"] else None
+
+
 def _inline_sites(lineage: Lineage) -> Iterator[Site]:
     module = lineage[-1][1]
-    if any(map(mixing_of, module.children())) and methods_using(module, *FUNCTION_NAMES):
-        for call in trace(module, "forward").calls:
+    if method := method_with_calls(module):
+        for call in trace(module, method).calls:
             if call.inline:
                 layer = live_module(call.current) if is_adapted(call.current) else call.current
                 yield Site(lineage, call.path[-1], layer, traits_of(layer) or Traits(), inline=True)

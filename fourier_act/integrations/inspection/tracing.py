@@ -17,6 +17,7 @@ from torch.fx.proxy import GraphAppendingTracer
 
 from fourier_act.contract import private
 from fourier_act.integrations.inspection.copies import quietly, shallow_copy, unfused
+from fourier_act.integrations.inspection.formulas import join_formulas
 from fourier_act.integrations.inspection.traits import is_function
 
 Path = tuple[str, ...]
@@ -128,8 +129,8 @@ def trace(
 ) -> Trace:
     """`enters` picks the submodules whose forward to follow, and `contrary` reverses the guesses.
 
-    A node's `meta` has `stored` if its value went into an attribute, and `in_place` for an operator
-    such as `+=`.
+    A node's `meta` has `stored` if its value went into an attribute, `in_place` for an operator
+    such as `+=`, and `joined` for the operators of a formula that has become one call.
     """
     tracer = _Tracer(enters, training, contrary)
     with quietly(), torch.enable_grad():
@@ -145,6 +146,7 @@ def trace(
             tracer.exact = False
             if isinstance(value, fx.Proxy):
                 value.node.meta["stored"] = True
+    join_formulas(tracer.graph)
     return Trace(list(tracer.graph.nodes), tracer.exact)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fourier_act.backends import use_backend
 from fourier_act.integrations.inspection.copies import numeric_copy, quietly
+from fourier_act.modules.fuse import CannotFuse, examine
 from fourier_act.modules.lookup import ENTRIES
 from fourier_act.modules.parameters import is_ours
 
@@ -24,7 +25,8 @@ FUNCTION_NAMES = frozenset(function.__name__ for function in FUNCTIONS)
 _LIBRARIES = ("torch.nn.modules.activation", "transformers.activations", "timm.layers.activations")
 _NAMED_LIKE_ONE = re.compile(r"(ELU|eLU|iLU|Swish|Activation)$")
 _FIXED = ("gelu", "gelu_tanh", "silu", "relu", "relu6", "selu", "mish", "hardswish")
-_LIMITING = ("tanh", "sigmoid", "softplus", "softsign")
+_FIXED += ("relu2", "quick_gelu")
+_LIMITING = ("tanh", "sigmoid", "hardsigmoid", "softplus", "softsign")
 
 
 class Formula(NamedTuple):
@@ -43,11 +45,29 @@ class Traits(NamedTuple):
     limiting: bool = False  # of the kind that keeps a value in a range, as tanh and softplus do
     composite: bool = False  # several PyTorch operators, each of which keeps its operands
     inplace: bool = False
+    traced: bool = False  # whether `fuse` can run it, though it is not known to be that formula
+
+
+class WrittenOut:
+    """A formula that a method spells out, as a function."""
+
+    def __init__(self, formula: Formula) -> None:
+        self.formula, self.__name__, self.module = formula, formula.name, formula.module()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        output: Tensor = self.module(x)
+        return output
+
+
+def name_of(function: Any) -> str:
+    """Of a module, that of its class."""
+    inner = function.func if isinstance(function, partial) else function
+    return inner if isinstance(inner, str) else getattr(inner, "__name__", type(inner).__name__)
 
 
 def is_function(value: object) -> bool:
     function = value.func if isinstance(value, partial) else value
-    return any(function is known for known in FUNCTIONS)
+    return isinstance(function, WrittenOut) or any(function is known for known in FUNCTIONS)
 
 
 def traits_of(layer: Any) -> Traits | None:
@@ -56,6 +76,8 @@ def traits_of(layer: Any) -> Traits | None:
         name = getattr(getattr(layer, "definition", None), "name", None)
         is_fixed = name in _FIXED + _LIMITING and not layer.extra_repr()
         return Traits(Formula(str(name)) if is_fixed else None, limiting=name in _LIMITING)
+    if isinstance(layer, WrittenOut):
+        return Traits(layer.formula, exact=True, composite=True)
     if not isinstance(layer, nn.Module):
         return _probed(layer, layer, is_function(layer))
     home = type(layer).__module__
@@ -72,6 +94,17 @@ def traits_of(layer: Any) -> Traits | None:
         return (traits or Traits())._replace(formula=None, limiting=False)
     # A learnable tanh stands in for a norm layer, and a bounded staircase is a quantiser.
     return traits if traits and not (traits.limiting and layer.state_dict()) else None
+
+
+def examined(layer: Any, traits: Traits) -> Traits:
+    """With whether `fuse` can run a module that no formula is known to equal."""
+    if traits.exact or is_ours(layer) or not isinstance(layer, nn.Module):
+        return traits
+    try:
+        findings = examine(layer)
+    except CannotFuse:
+        return traits
+    return traits._replace(traced=not findings.inplace, composite=findings.operators > 1)
 
 
 def as_function(layer: Any) -> Callable[[Tensor], Tensor]:
@@ -127,7 +160,6 @@ def _probed(f: Callable[[Tensor], Tensor], in_training: Any, known: bool) -> Tra
             trained = in_training(leaf := points.clone().requires_grad_().clone())
             candidates = [
                 *map(Formula, _FIXED + _LIMITING),
-                Formula("swish", (("beta", 1.702),)),
                 Formula("leaky_relu", (("slope", -at(-1.0)),)),
                 *(Formula(name, (("alpha", -at(-1e30)),)) for name in ("elu", "celu")),
             ]

@@ -14,7 +14,7 @@ from fourier_act.integrations.inspection.sites import Site, placement
 from fourier_act.integrations.patching.starts import continued, fresh
 from fourier_act.modules import bases
 from fourier_act.modules.base import same_values
-from fourier_act.modules.lookup import ENTRIES
+from fourier_act.modules.lookup import ENTRIES, takes_channels
 
 Wanted = Selection | nn.Module
 Built = dict[Site, tuple[nn.Module, str]]  # each new activation, and a note on how it starts
@@ -55,7 +55,7 @@ def _given(sites: list[Site], given: nn.Module, share: bool) -> Built:
 
 def _named(roles: dict[Site, Role], name: str, arguments: dict[str, Any], share: bool) -> Built:
     named = [site for site in roles if type(site.layer) is ENTRIES[name].module]
-    if share and name in ("fourier", "raf") and not arguments.get("per_channel"):
+    if share and name in ("fourier", "raf") and not takes_channels(name, arguments):
         _check_one_device(list(roles))
         # Curves that have learned different things stay apart.
         kept: dict[nn.Module, tuple[nn.Module, str]] = {}

@@ -1,14 +1,19 @@
 """`patch` with no activation named: the same function, from the same modules, in less memory."""
 
+from torch import nn
+
 from fourier_act.integrations.fusion.analysis import (
     KEEP_THEIR_OUTPUT,
     Request,
     calls_a_block,
     exact_traces,
+    has_a_kernel,
 )
+from fourier_act.integrations.fusion.equivalents import Equivalent, Known
 from fourier_act.integrations.fusion.methods import obstacle_to_fusing
 from fourier_act.integrations.fusion.planning import FusionPlan
 from fourier_act.integrations.inspection.sites import Site
+from fourier_act.integrations.inspection.traits import examined
 from fourier_act.integrations.patching.choice import Choice
 from fourier_act.integrations.patching.report import (
     HOOKED,
@@ -19,7 +24,7 @@ from fourier_act.integrations.patching.report import (
     nothing_to_patch,
 )
 from fourier_act.integrations.saving.wrapping import extend_imported_libraries
-from fourier_act.modules.layers import is_fusable
+from fourier_act.modules.fuse import CannotFuse, examine
 
 
 def fuse_mlps(choice: Choice, recompute: bool, dry_run: bool) -> PatchReport:
@@ -27,6 +32,8 @@ def fuse_mlps(choice: Choice, recompute: bool, dry_run: bool) -> PatchReport:
     if not choice.sites:
         raise nothing_to_patch(choice.model, report)
     reasons = {site: choice.reason_to_leave(site) or HOOKED * site.hooked for site in choice.sites}
+    for site in (site for site, reason in reasons.items() if not reason):
+        site.traits = examined(site.layer, site.traits)
     plan = FusionPlan(
         {
             site: Request(site.layer, site.traits, recompute, choice.insists_on(site))
@@ -38,7 +45,7 @@ def fuse_mlps(choice: Choice, recompute: bool, dry_run: bool) -> PatchReport:
         if site in plan.changed:
             home = plan.homes.get(site)
             equivalent = home.mlp.equivalent if home else plan.equivalents[site]
-            now = label(equivalent.ours if equivalent else site.layer) + fusion_note(home)
+            now = _label(equivalent, site) + fusion_note(home)
             report.replaced.append(Finding(site.path, label(site.layer), now))
         else:
             reason = reason or _reason_to_leave(site, site in {*plan.homes, *plan.equivalents})
@@ -49,11 +56,17 @@ def fuse_mlps(choice: Choice, recompute: bool, dry_run: bool) -> PatchReport:
     return report
 
 
+def _label(equivalent: Equivalent | None, site: Site) -> str:
+    if isinstance(equivalent, Known):
+        return label(equivalent.ours)
+    return "one kernel" if equivalent else label(site.layer)
+
+
 def _reason_to_leave(site: Site, is_fused: bool) -> str:
     if is_fused or calls_a_block(site.owner):
         return "it is fused already"
-    if not (site.traits.exact or is_fusable(site.layer)):
-        return "no fused activation is known to equal it"
+    if not has_a_kernel(site.layer, site.traits):
+        return "no kernel computes it" + _refusal(site.layer)
     if obstacle := obstacle_to_fusing(site.owner, "forward"):
         return obstacle
     if site.traits.formula and site.traits.formula.name in KEEP_THEIR_OUTPUT:
@@ -61,3 +74,10 @@ def _reason_to_leave(site: Site, is_fused: bool) -> str:
     if not exact_traces(site.owner, "forward"):
         return "its module does more than a trace can show, and no Linear reads its result directly"
     return "no projection was seen to be the only reader of its result"
+
+
+def _refusal(layer: object) -> str:
+    try:
+        return ", as it works in place" * (isinstance(layer, nn.Module) and examine(layer).inplace)
+    except CannotFuse as refusal:
+        return f", as {refusal.reason}"

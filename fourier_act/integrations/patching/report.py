@@ -10,6 +10,7 @@ from fourier_act.integrations.fusion.planning import Home
 from fourier_act.integrations.fusion.shapes import find
 from fourier_act.integrations.inspection.projections import is_linear_convolution
 from fourier_act.integrations.inspection.residuals import is_residual
+from fourier_act.integrations.inspection.traits import name_of
 from fourier_act.modules.layers import linear_parameters
 from fourier_act.modules.parameters import is_ours
 
@@ -84,4 +85,4 @@ def label(layer: Any) -> str:
     if isinstance(layer, nn.Module):
         base = f", base={label(layer.base)}" if is_residual(layer) else ""
         return f"{'fa.' * is_ours(layer)}{type(layer).__name__}({layer.extra_repr()}{base})"
-    return str(getattr(getattr(layer, "func", layer), "__name__", layer))
+    return name_of(layer)

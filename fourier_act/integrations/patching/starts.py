@@ -44,34 +44,34 @@ def fresh(
         raise ValueError(f"{name} needs its channels on the last axis; {path} has not")
     device, dtype = placement(sites[0].modules)
     options = {"device": device, "dtype": dtype, **arguments}
-    if width is None:  # A place of unknown width gets one curve, as it gets one PReLU slope.
-        options.pop("per_channel", None)
-    if name not in _START or _START[name] in arguments or "base" in arguments:
+    if name not in _START:
         new = lookup.build(name, width, axis, **options)
         if name == "prelu" and not arguments and type(old := sites[0].layer) is nn.PReLU:
             _copy_slopes(old, new)
         return new, ""
+    kind, options = lookup.ENTRIES[name].module, _with_channels(options, channels)
+    if _START[name] in arguments or "base" in arguments:
+        return kind(**options), ""
     formula, _ = Counter(site.traits.formula for site in sites).most_common(1)[0]
     alike = [site.layer for site in sites if site.traits.formula == formula]
     curve = _mean_curve(alike[:1] if formula else alike)
     if formula and not formula.arguments and (name == "fourier" or formula.name in TARGETS):
-        new = lookup.build(name, width, axis, **{**options, _START[name]: formula.name})
+        new = kind(**{**options, _START[name]: formula.name})
     elif curve is None:
-        new = lookup.build(name, width, axis, **options)
-        return new, ", starting as GELU, as the old one is no fixed curve"
+        return kind(**options), ", starting as GELU, as the old one is no fixed curve"
     else:
         if name == "raf" and formula and formula.name in _NEAREST_TARGET:
             options["approx_func"] = _NEAREST_TARGET[formula.name]
-        new = _fitted(name, _with_channels(options, channels), curve)
+        new = _fitted(name, options, curve)
     return new, _error_note(new, curve)
 
 
 def _with_channels(arguments: dict[str, Any], channels: Channels) -> dict[str, Any]:
-    """`per_channel` as the constructor's arguments. A place of unknown width gets one curve."""
+    """A curve's arguments. A place of unknown width gets one series, as it gets one PReLU slope."""
     options = dict(arguments)
-    if "per_channel" in options:
-        per_channel = options.pop("per_channel") and channels
-        options["channels"], options["axis"] = per_channel or (None, -1)
+    if lookup.PER_CHANNEL in options or "groups" in options:
+        differs = options.pop(lookup.PER_CHANNEL, False) or options.get("groups", 1) > 1
+        options["channels"], options["axis"] = (differs and channels) or (None, -1)
     return options
 
 
@@ -90,7 +90,9 @@ def continued(
     if name == "fourier" and "init" not in arguments:
         return _continued_series(old, before, options)
     new = type(old)(**options)
-    changed = {key for key, value in recipe_of(new)["arguments"].items() if value != before[key]}
+    changed = {
+        key for key, value in recipe_of(new)["arguments"].items() if value != before.get(key)
+    }
     if not changed:
         return old, ""
     if like.is_meta or changed & {*_START.values(), "pieces"}:
@@ -133,13 +135,22 @@ def _continued_rational(
     old: RationalActivation, new: RationalActivation, options: dict[str, Any]
 ) -> tuple[nn.Module, str]:
     added = [now - was for now, was in zip(new.degrees, old.degrees, strict=True)]
-    if min(added) < 0 or VERSIONS[new.version] != VERSIONS[old.version]:
+    needs_a_fit = min(added) < 0 or VERSIONS[new.version] != VERSIONS[old.version]
+    if new.groups % old.groups or (needs_a_fit and old.groups > 1):
+        raise ValueError(
+            "a rational in groups keeps its curves only with a multiple of raf_groups, the same "
+            "version and no lower degrees: give raf_approx_func to start again"
+        )
+    if needs_a_fit:
         unscaled = old.freeze()
         unscaled.input_scaling = False
         fitted = _fitted("raf", options, curve := _curve_of(unscaled))
         return fitted, _error_note(fitted, curve)
-    assign(new.numerator, full_value(old.numerator).tolist() + [0.0] * added[0])
-    assign(new.denominator, full_value(old.denominator).tolist() + [_NEARLY_ZERO] * added[1])
+    for name, count, value in (("numerator", added[0], 0), ("denominator", added[1], _NEARLY_ZERO)):
+        rows = F.pad(full_value(getattr(old, name)), (0, count), value=value)
+        if old.groups > 1:
+            rows = rows.repeat_interleave(new.groups // old.groups, 0)
+        assign(getattr(new, name), rows.tolist())
     return new, ", with the curve that it had"
 
 
