@@ -322,8 +322,6 @@ def _sources(traced: Trace, requests: dict[Path, Request]) -> Sources:
     for node in filter(call_of, traced.nodes):
         request, source = requests.get(path_of_call(node)), source_of(node)
         if request and is_ours(request.layer) and not suits_any_shard(request.layer):
-            is_known = source is not None and is_dense(source.meta["call"].layer)
-            found.setdefault(path_of_call(node), set()).add(
-                path_of_call(source) if is_known else ()
-            )  # type: ignore[arg-type]
+            path = path_of_call(source) if source and is_dense(source.meta["call"].layer) else ()
+            found.setdefault(path_of_call(node), set()).add(path)
     return {path: source for path, (source, *others) in found.items() if source and not others}

@@ -29,7 +29,7 @@ class Known:
     settings: tuple[tuple[str, Any], ...] = field(default=(), compare=False)
 
     def in_place_of(self, layer: Any) -> Layer:
-        return self.ours if self._equals(layer) else layer  # type: ignore[no-any-return]
+        return self.ours if self._equals(layer) else layer
 
     def forward(self, module: nn.Module, own: Any, x: Tensor) -> Any:
         return self.ours(x) if self._equals(module) else own(module, x)

@@ -93,7 +93,7 @@ class Rebuilding(TorchFunctionMode):
         if latest is None or not args or args[0] is not latest.hidden:
             return func(*args, **kwargs)
         if func is F.linear and not kwargs and latest.is_unchanged() and self._gains(*args):
-            return _Linear.apply(*(*args, None)[:3], latest.op, *latest.operands)  # type: ignore[no-untyped-call]
+            return _Linear.apply(*(*args, None)[:3], latest.op, *latest.operands)
         result = func(*args, **kwargs)
         # Through what another function returns, such as `.data`, the values could change unnoticed.
         if not (func is F.linear or result is latest.hidden or isinstance(result, _ABOUT_A_TENSOR)):

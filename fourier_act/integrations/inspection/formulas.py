@@ -75,7 +75,7 @@ def _formula_of(start: fx.Node, nodes: list[fx.Node]) -> Formula | None:
             if node.op == "call_method":
                 values[node] = getattr(args[0], str(node.target))(*args[1:], **kwargs)
             else:
-                function = node.meta["call"].layer if "call" in node.meta else node.target
+                function: Any = node.meta["call"].layer if "call" in node.meta else node.target
                 values[node] = function(*args, **kwargs)
         return values[nodes[-1]]
 

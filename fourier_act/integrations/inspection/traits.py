@@ -24,8 +24,18 @@ FUNCTION_NAMES = frozenset(function.__name__ for function in FUNCTIONS)
 # Samples cannot show what arbitrary code does elsewhere, so only these classes get an equivalent.
 _LIBRARIES = ("torch.nn.modules.activation", "transformers.activations", "timm.layers.activations")
 _NAMED_LIKE_ONE = re.compile(r"(ELU|eLU|iLU|Swish|Activation)$")
-_FIXED = ("gelu", "gelu_tanh", "silu", "relu", "relu6", "selu", "mish", "hardswish")
-_FIXED += ("relu2", "quick_gelu")
+_FIXED = (
+    "gelu",
+    "gelu_tanh",
+    "silu",
+    "relu",
+    "relu6",
+    "selu",
+    "mish",
+    "hardswish",
+    "relu2",
+    "quick_gelu",
+)
 _LIMITING = ("tanh", "sigmoid", "hardsigmoid", "softplus", "softsign")
 
 

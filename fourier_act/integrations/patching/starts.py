@@ -121,7 +121,7 @@ def _continued_series(
     if options["omega"] != before["omega"]:
         if old.channels:
             raise ValueError("fourier_omega cannot change for a curve with channels: pass a module")
-        series = _curve_of(FourierActivation(now.harmonics, now.omega, now.coefficients))
+        series = _curve_of(FourierActivation(now.harmonics, float(now.omega), now.coefficients))
         start = fourier_coefficients(series, options["harmonics"], options["omega"])  # type: ignore[arg-type]
         new = FourierActivation(**{**options, "init": start})
         return new, _error_note(new, _curve_of(now))
