@@ -4,6 +4,7 @@ A backward pass gives weighted values of the series and of its slope, which is a
 coefficients. So the derivative of a backward pass is a few more backward passes, at every order.
 """
 
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from fourier_act.backends import Backend, packed
 from fourier_act.contract.formulas import plain, residual
 from fourier_act.contract.op import COMPUTE_DTYPE, Gradients, Op, Wanted
-from fourier_act.contract.private import quick_apply
+from fourier_act.contract.private import quick_apply, transforming
 from fourier_act.ops import dispatch
 from fourier_act.ops.dispatch import PLAIN
 from fourier_act.ops.saved import as_saved
@@ -142,15 +143,15 @@ class _Chain:
 
     def through_dx(self, weight: Tensor, upstream: Tensor) -> list[Tensor | None]:
         """weight * f'(x)."""
-        slope = _by_angle(self.coefficients)
-        table = self._joined(slope * self.omega, self.omega)
+        table = self._joined(_slope_of(self.coefficients, self.omega), self.omega)
         wanted = Wanted(self.needs.x, self.needs.table, self.needs.weight)
         found = self._backward(self.series, table, weight, upstream, wanted)
         if found.dtable is not None:
             of_slope, of_omega = self._split(found.dtable)
             if self.learns_omega:
-                of_omega = of_omega + (of_slope * slope).sum(-1, keepdim=True)
-            self.dtable.append(self._joined(_by_angle(of_slope) * -self.omega, of_omega))
+                by_omega = of_slope * _slope_of(self.coefficients, 1.0)
+                of_omega = of_omega + by_omega.sum(-1, keepdim=True)
+            self.dtable.append(self._joined(_slope_of(of_slope, -self.omega), of_omega))
         base = residual.base_of(self.op)
         if base is None or not (self.needs.x or self.needs.weight):
             return [found.dup]
@@ -167,11 +168,11 @@ class _Chain:
         if not self.learns_omega:
             return [waves.value]
         # omega's own gradient is the sum of weight * x * the slope in the angle.
-        table = self._joined(_by_angle(self.coefficients) * of_omega, self.omega)
+        table = self._joined(_slope_of(self.coefficients, of_omega), self.omega)
         wanted = Wanted(needs.x, needs.table, value=needs.x or needs.weight)
         slope = self._backward(self.series, table, None, weight * self.x, wanted)
         if waves.dtable is not None and slope.dtable is not None:
-            of_slope = _by_angle(self._split(slope.dtable)[0]) * -of_omega
+            of_slope = _slope_of(self._split(slope.dtable)[0], -of_omega)
             self.dtable.append(self._joined(of_slope, self._split(waves.dtable + slope.dtable)[1]))
         if slope.value is None:
             return []
@@ -198,12 +199,29 @@ class _Chain:
         return torch.cat([coefficients, omega], -1) if self.learns_omega else coefficients
 
 
-def _by_angle(coefficients: Tensor) -> Tensor:
-    """Those of the derivative in the angle. The transpose of this map is its negative."""
-    harmonics = coefficients.shape[-1] // 2
-    orders = torch.arange(1, harmonics + 1, dtype=coefficients.dtype, device=coefficients.device)
-    constant, a, b = coefficients.split([1, harmonics, harmonics], -1)
-    return torch.cat([torch.zeros_like(constant), b * orders, a * -orders], -1)
+def _slope_of(coefficients: Tensor, omega: Tensor | float) -> Tensor:
+    """The coefficients of the series' derivative. The transpose of this map is its negative."""
+    is_learned = isinstance(omega, Tensor)
+    make = _kept_turn if dispatch.in_memory(coefficients) and not transforming() else _turn
+    harmonics, scale = coefficients.shape[-1] // 2, 1.0 if is_learned else omega
+    sources, factors = make(harmonics, scale, coefficients.dtype, coefficients.device)
+    slope = coefficients.index_select(-1, sources) * factors
+    return slope * omega if is_learned else slope
+
+
+def _turn(
+    harmonics: int, omega: float, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """a_k becomes k omega b_k, and b_k becomes -k omega a_k."""
+    orders = range(1, harmonics + 1)
+    sources = [0, *(harmonics + k for k in orders), *orders]
+    factors = [0.0, *(k * omega for k in orders), *(-k * omega for k in orders)]
+    with torch.inference_mode(False):  # a later call may have to save them for backward
+        indices = torch.tensor(sources, device=device)
+        return indices, torch.tensor(factors, dtype=dtype, device=device)
+
+
+_kept_turn = lru_cache(maxsize=256)(_turn)
 
 
 def _through_slope(
@@ -220,5 +238,9 @@ def _through_slope(
 
 
 def _total(terms: list[Tensor | None]) -> Any:
+    """The terms are nobody else's, so the first can take the others."""
     present = [term for term in terms if term is not None]
-    return sum(present[1:], present[0]) if present else None
+    if not present:
+        return None
+    in_place = not torch.is_grad_enabled() and dispatch.in_memory(*present)
+    return reduce(Tensor.add_ if in_place else torch.add, present)
