@@ -45,14 +45,12 @@ class Activation(private.KeepsFloat32):
         """With no input it returns itself, so an instance can be a library's `act_layer`."""
         if x is ...:  # type: ignore[comparison-overlap]
             return self
-        if not self.is_one_functor():
-            return self._composed(x)
+        return self._activate(x)
+
+    def _activate(self, x: Tensor) -> Tensor:
+        """Apart from `forward`, which gates and blocks take for a sign that they may fuse."""
         op, table = self.bind()
         return activate(op, x, table, None, None)
-
-    def _composed(self, x: Tensor) -> Tensor:
-        """The result from several calls, where it is not one functor's."""
-        raise NotImplementedError
 
     def reset_parameters(self) -> None:
         """Return to the starting curve."""

@@ -225,10 +225,15 @@ class FourierActivation(Activation):
             raise ValueError(f"a series on {self.base} is not one functor; call the module")
         return residual.on_base(op, base), table
 
-    def _composed(self, x: Tensor) -> Tensor:
-        op, table = self._bind_series()
+    def _activate(self, x: Tensor) -> Tensor:
+        if self._series is None:
+            op, table = self.bind()
+            return activate(op, x, table, None, None)
+        base, (op, table) = parameter(self, "base"), self._bind_series()
+        if residual.fuses(base_op := bases.fixed_op(base)):
+            return activate(residual.on_base(op, base_op), x, table, None, None)
         series = activate(residual.on_base(op, None), x, table)
-        return bases.called(parameter(self, "base"), x) + series
+        return bases.called(base, x) + series
 
     def _bind_series(self) -> tuple[Op, Tensor]:
         coefficients = parameter(self, self._stored_name)

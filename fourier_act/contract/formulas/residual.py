@@ -36,7 +36,7 @@ def on_base(call: Op, base: Op | None) -> Op:
         name = "swish" if base.functor in _SWISHES else base.functor
         beta = base.constants[0] if base.constants else _SWISHES.get(base.functor, 0.0)
     sizes = (call.sizes[0], call.sizes[1], BASES.index(name))
-    return call._replace(functor=NAME, sizes=sizes, constants=(call.constants[0], beta))
+    return Op(NAME, sizes, (call.constants[0], beta), *call[3:])  # quicker than _replace
 
 
 def base_of(call: Op) -> Op | None:
