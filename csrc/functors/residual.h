@@ -82,7 +82,8 @@ struct Residual : Series {
   template <class Base, class V, class Arguments>
   FA_INLINE static bool try_base(const V& x, const Arguments& arguments, Point<V>& at) {
     if constexpr (kBaseNumber<Base> > 0) {
-      if (arguments.sizes.third == kBaseNumber<Base>) {
+      // The hint gives the earlier bases, GELU above all, the better choice of registers.
+      if (__builtin_expect(arguments.sizes.third == kBaseNumber<Base>, true)) {
         OfBase<Arguments> own = {arguments};
         at.base_value = Base::value(x, own);
         at.base_slope = Base::backward(x, V(1.0), own, own);  // It has no sums to add to.
