@@ -21,7 +21,7 @@ from fourier_act.ops.saved import as_saved
 
 def for_backward(forward: Backend, op: Op, grad: Tensor, *saved: Tensor | None) -> Backend:
     """The way back for a call that went to `forward`. In grad mode it is differentiable."""
-    if torch.is_grad_enabled() and op.functor in ("fourier", residual.NAME) and not op.clamp:
+    if torch.is_grad_enabled() and op.functor in ("fourier", residual.NAME):
         return _differentiable(forward.name, op, grad, *saved)
     return dispatch.for_backward(forward, op, grad, *saved)
 
@@ -47,13 +47,23 @@ class _Differentiable:
         grad: Tensor,
         wanted: Wanted,
     ) -> Gradients:
+        if op.clamp:  # Its limits are left to autograd.
+            return plain.gradients(op, x, table, up, seed, grad, wanted, self._value)
         if op.packed:
             return packed.joined_backward(self, op, x, table, seed, grad, wanted)
-        found = Gradients(*_apply(x, table, up, grad, seed, (self.backend, op, wanted[:4])))
+        found = Gradients(
+            *_apply(x, table, up, grad, seed, (self.backend, op, Wanted(*wanted[:4])))
+        )
         return found._replace(
             dx_sums=plain.column_sums(found.dx) if wanted.dx_sums else None,
             dup_sums=plain.column_sums(found.dup) if wanted.dup_sums else None,
         )
+
+    def _value(self, op: Op, x: Tensor, table: Tensor) -> Tensor:
+        """The functor alone."""
+        call = self.backend, Op(op.functor, op.sizes, op.constants, op.axis), Wanted(value=True)
+        value: Tensor = _apply(x, table, None, x.detach(), None, call)[3]  # for any grad
+        return value
 
 
 class Backward(torch.autograd.Function):
@@ -67,13 +77,13 @@ class Backward(torch.autograd.Function):
         up: Tensor | None,
         grad: Tensor,
         seed: Tensor | None,
-        call: tuple[Backend, Op, tuple[bool, ...]],
+        call: tuple[Backend, Op, Wanted],
     ) -> tuple[Tensor | None, ...]:
         backend, op, wanted = call
         ctx.save_for_backward(x, table, up, grad, seed)
         ctx.set_materialize_grads(False)
         ctx.call = backend.name, op, COMPUTE_DTYPE[x.dtype]
-        return backend.backward(op, x, table, up, seed, grad, Wanted(*wanted))[:4]
+        return backend.backward(op, x, table, up, seed, grad, wanted)[:4]
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -230,7 +240,7 @@ def _through_slope(
     """The gradients of x and the weight in weight * base'(x). No kernel has these."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
-        x, weight = plain._alias(x, create_graph), plain._alias(weight, create_graph)
+        x, weight = plain.alias(x, create_graph), plain.alias(weight, create_graph)
         slope: Any = plain.gradients(base, x, None, None, seed, weight, Wanted(dx=True)).dx
     return torch.autograd.grad(
         slope, (x, weight), upstream, create_graph=create_graph, materialize_grads=True

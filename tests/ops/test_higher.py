@@ -6,6 +6,7 @@ from support import blocks
 from support.backends import each_fused_backend, kernel_calls
 from torch import nn
 from torch.autograd import grad, gradcheck, gradgradcheck
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -119,6 +120,28 @@ def test_one_operand_alone_needs_gradients(name, learns):
     leaves = leaves_of(act.requires_grad_(learns == "parameters"), x, up)
     outputs = fa.functional.gated(x, up, act), Written(act, name)(x) * up
     torch.testing.assert_close(*[derivatives(output, leaves, 3) for output in outputs])
+
+
+@pytest.mark.parametrize("name", FEW)
+def test_a_clamped_and_interleaved_gate(name):
+    act, both = curve(name), points(shape=(8, 2 * CHANNELS))
+    clamp = fa.Clamp(gate_max=0.5, activation_max=0.8, up_limit=1.0, up_softcap=2.0, up_offset=1.0)
+    found = fa.functional.gated(both, activation=act, clamp=clamp, interleaved=True)
+    up = 2 * (both[:, 1::2].clamp(-1, 1) / 2).tanh() + 1
+    expected = Written(act, name)(both[:, ::2].clamp(max=0.5)).clamp(max=0.8) * up
+    leaves = leaves_of(act, both)
+    torch.testing.assert_close(derivatives(found, leaves, 3), derivatives(expected, leaves, 3))
+
+
+@pytest.mark.parametrize("name", FEW)
+def test_a_tracer_sees_every_order(name):
+    act, x = curve(name), points()
+    traced = make_fx(lambda x: second_derivative(act, x))(x)
+    assert traced.code.count("fourier_act.backward") == 2
+    other = points()
+    with torch.no_grad():
+        found = traced(other)
+    torch.testing.assert_close(found, second_derivative(act, other))
 
 
 @pytest.mark.parametrize("name", FEW)

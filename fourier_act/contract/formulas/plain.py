@@ -1,6 +1,7 @@
 """A whole call in standard operators: row statistics, functor, gate and dropout."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -46,8 +47,14 @@ def columns_of(op: Op, x: Tensor, table: Tensor | None) -> tuple[Tensor, ...]:
 
 
 def forward(
-    op: Op, x: Tensor, table: Tensor | None, up: Tensor | None, seed: Tensor | None
+    op: Op,
+    x: Tensor,
+    table: Tensor | None,
+    up: Tensor | None,
+    seed: Tensor | None,
+    functor: Callable[..., Tensor] | None = None,
 ) -> Tensor:
+    """`functor(op, x, table)`, if given, runs in place of the functor's formula."""
     if op.packed:
         x, up = halves(op.packed, x)
     inner = held_gate(op.clamp, x.to(COMPUTE_DTYPE[x.dtype]))
@@ -57,7 +64,10 @@ def forward(
     if seed is not None and is_noisy(op):
         draws = philox.bits(seed, philox.NOISE_STREAM, x, op.first)
         noise = (draws.to(inner.dtype) + 0.5) / philox.LEVELS
-    output = evaluate(op, inner, columns_of(op, inner, table), noise)
+    if functor is None:
+        output = evaluate(op, inner, columns_of(op, inner, table), noise)
+    else:
+        output = functor(op, inner, table)
     if up is not None:
         output = gate_product(op.clamp, output, up.to(inner.dtype) if op.clamp else up)
     if seed is not None and op.dropout:
@@ -75,16 +85,17 @@ def gradients(
     seed: Tensor | None,
     grad: Tensor,
     wanted: Wanted,
+    functor: Callable[..., Tensor] | None = None,
 ) -> Gradients:
     """The backward pass by autograd. In grad mode the results are differentiable in turn."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # A fresh alias of each operand keeps the gradients apart when x and up are one tensor.
         operands = [
-            _alias(tensor, create_graph) if want and tensor is not None else tensor
+            alias(tensor, create_graph) if want and tensor is not None else tensor
             for tensor, want in zip((x, table, up), wanted, strict=False)
         ]
-        value = forward(op, *operands, seed)  # type: ignore[arg-type, call-arg]
+        value = forward(op, *operands, seed, functor)  # type: ignore[arg-type, call-arg]
     inputs = [t for t, want in zip(operands, wanted, strict=False) if want and t is not None]
     if inputs and value.requires_grad:
         found = list(
@@ -105,7 +116,8 @@ def gradients(
     )
 
 
-def _alias(tensor: Tensor, connected: bool) -> Tensor:
+def alias(tensor: Tensor, connected: bool) -> Tensor:
+    """A tensor of its own to differentiate in. If `connected`, gradients flow on from it."""
     if connected and tensor.requires_grad:
         return tensor.view_as(tensor)
     return tensor.detach().requires_grad_()
