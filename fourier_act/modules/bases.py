@@ -59,6 +59,8 @@ def called(base: nn.Module, x: Tensor) -> Tensor:
     is_torchs = kind.__module__ == "torch.nn.modules.activation" and not is_intercepted(base)
     spares_input = is_fusable(base) or (is_torchs and not getattr(base, "inplace", False))
     value = base(x if spares_input else x.clone())
+    if isinstance(x, Tensor) and not isinstance(value, Tensor):  # x may be a torch.fx proxy
+        raise TypeError(f"base must return a tensor, got {type(value).__name__}")
     if isinstance(value, Tensor) and not value.is_nested and value.shape != x.shape:
         raise ValueError(
             f"base must keep the shape of its input, {tuple(x.shape)}, got {tuple(value.shape)}"

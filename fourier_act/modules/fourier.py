@@ -157,13 +157,12 @@ class FourierActivation(Activation):
         return parameter(self, RESIDUAL) if name == "coefficients" else super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if self._series is None:
-            if name == "base" and value is not None:
-                raise AttributeError("a plain series has no base; give base= to FourierActivation")
-        elif name == "omega" and not self.learn_omega:
+        if name == "base" and (value is None) != (self._series is None):
+            raise AttributeError("only the constructor can give a series a base, or leave it out")
+        if name == "omega" and self._series is not None and not self.learn_omega:
             self._series.omega = value
-            return
-        super().__setattr__(self._stored_name if name == "coefficients" else name, value)
+        else:
+            super().__setattr__(self._stored_name if name == "coefficients" else name, value)
 
     def on(self: AnyFourier, base: str | nn.Module) -> AnyFourier:
         """This residual series on another base: a new module that shares its parameters.

@@ -211,8 +211,11 @@ def test_bad_arguments_are_named():
         fa.FourierActivation(base=nn.Linear(4, 1))(torch.ones(4))
     with pytest.raises(ValueError, match="only a residual curve"):
         fa.FourierActivation().on("relu")
-    with pytest.raises(AttributeError, match="a plain series has no base"):
-        fa.FourierActivation().base = nn.ReLU()
+    for act, base in ((fa.FourierActivation(), nn.ReLU()), (bent(), None)):
+        with pytest.raises(AttributeError, match="only the constructor can"):
+            act.base = base
+    with pytest.raises(TypeError, match="base must return a tensor"):
+        fa.FourierActivation(base=nn.RNN(4, 4))(torch.ones(1, 4))
     assert fa.FourierActivation().base is None
 
 

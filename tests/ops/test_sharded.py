@@ -257,6 +257,9 @@ def activations():
     yield fa.FourierActivation(channels=WIDE, learn_omega=True)
     yield fa.FourierActivation(channels=WIDE, learn_omega=True, trainable=False)
     yield fa.FourierActivation(channels=WIDE).freeze()
+    yield fa.FourierActivation(channels=WIDE, base=nn.SiLU())
+    yield fa.FourierActivation(base=nn.ELU(inplace=True))
+    yield fa.FourierActivation(base=fa.MPELU(WIDE))
     yield fa.RationalActivation(input_scaling=True)
     yield pick("mpelu")[0].build(channels=WIDE)
     yield fa.AbsReLU()
@@ -274,6 +277,33 @@ def check_the_blocks_need_only_the_default_plan():
     for act in (*activations(), nn.GELU()):
         model, twin = with_twin(Network(act, foreign=False))
         assert_trains_alike(parallelized(model), twin, steps=1)
+
+
+def check_one_series_on_several_bases():
+    from torch.distributed.fsdp import fully_shard
+
+    def network():
+        model = Network(curve := fa.FourierActivation(base="gelu", learn_omega=True))
+        model.gated.act_fn, model.foreign[1] = curve.on("silu"), curve.on("prelu")
+        return with_twin(model)
+
+    model, twin = network()
+    assert_trains_alike(fa.parallelize_activations(parallelized(model)), twin)
+    model, twin = network()
+    for module in (*fa.shard_activations(model, mesh=line()).children(), model):
+        fully_shard(module, mesh=line())
+    assert_trains_alike(model, twin)
+    x = torch.randn(WIDE)
+    torch.testing.assert_close(model.foreign[1].freeze()(x), twin.foreign[1](x))
+
+
+def check_a_second_derivative():
+    curve, twin = with_twin(fa.FourierActivation(learn_omega=True, init=[0.1, 0.2, 0.3, 0.4, 0.5]))
+    x = torch.randn(SHAPE, requires_grad=True)
+    for act, leaf in ((distribute_module(curve, line()), placed(x, Shard(2))), (twin, x)):
+        (slope,) = torch.autograd.grad(act(leaf).square().sum(), leaf, create_graph=True)
+        full_value(slope).square().sum().backward()
+    assert_same_gradients(curve, twin)
 
 
 def check_layers_that_return_dtensors_need_nothing_else():
