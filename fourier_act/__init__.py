@@ -23,5 +23,6 @@ from fourier_act.modules.gate import SoftcappedSiLU as SoftcappedSiLU
 from fourier_act.modules.maxout import *
 from fourier_act.modules.parameters import activation_parameters as activation_parameters
 from fourier_act.modules.rational import *
+from fourier_act.plotting import plot_curves as plot_curves
 
 __version__ = "0.2.0"

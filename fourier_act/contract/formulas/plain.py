@@ -25,7 +25,7 @@ def _mean(x: Tensor) -> Tensor:
     return torch.where(mean.abs() < math.inf, mean, (x / scale).mean(-1, keepdim=True) * scale)
 
 
-def _normalise_rows(op: Op, x: Tensor) -> Tensor:
+def normalise_rows(op: Op, x: Tensor) -> Tensor:
     if op.rows == ROWS_CENTERED:
         return x - op.centering * _mean(x)
     if x.shape[-1] == 0:
@@ -59,7 +59,7 @@ def forward(
         x, up = halves(op.packed, x)
     inner = held_gate(op.clamp, x.to(COMPUTE_DTYPE[x.dtype]))
     if op.rows:
-        inner = _normalise_rows(op, inner)
+        inner = normalise_rows(op, inner)
     noise = None
     if seed is not None and is_noisy(op):
         draws = philox.bits(seed, philox.NOISE_STREAM, x, op.first)
