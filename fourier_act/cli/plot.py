@@ -6,7 +6,7 @@ from fourier_act.cli.common import Commands, add_run_arguments, require_train_ex
 
 
 def add_parser(commands: Commands) -> argparse.ArgumentParser:
-    summary = "draw each run's curve and coefficients by epoch, and the final curves together"
+    summary = "draw each run's learned activation by epoch, and the final curves together"
     parser = commands.add_parser("plot", help=summary, description=summary)
     add_run_arguments(parser, "a run's folder, a folder of runs, a curve file or a checkpoint")
     return parser

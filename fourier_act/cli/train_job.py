@@ -15,7 +15,11 @@ from fourier_act.cli.common import print_table
 from fourier_act.cli.train_settings import machine, resolve
 from fourier_act.curves.curve import Curve
 from fourier_act.modules.parameters import activation_parameters
+from fourier_act.plotting.figure import draw
+from fourier_act.plotting.learned import find_learned
+from fourier_act.plotting.preactivations import record
 from fourier_act.study import plots, runs
+from fourier_act.study.colours import colour
 from fourier_act.study.data import Loader, Splits
 from fourier_act.study.errors import StudyError
 from fourier_act.study.model import vision_transformer
@@ -24,6 +28,8 @@ from fourier_act.study.runs import Checkpoint, Result, Run, Score
 from fourier_act.study.settings import Settings
 from fourier_act.study.sources import DIGITS, Source
 from fourier_act.study.training import Trainer
+
+_IMAGES_DRAWN = 32
 
 
 def train(options: argparse.Namespace) -> None:
@@ -80,8 +86,11 @@ def _train(
         )
         trainer = Trainer(model, settings, Loader(settings.recipe, processes, workers))
         _print_start(trainer, source, splits)
-        result = trainer.test(splits, _fit(trainer, run, splits))
-        processes.from_first(lambda: _finish(run, result))
+        checkpoint = _fit(trainer, run, splits)
+        processes.from_first(lambda: _draw(trainer, run, splits))
+        result = trainer.test(splits, checkpoint)
+        # Last, because it marks the run as finished.
+        processes.from_first(lambda: run.write(runs.RESULT, result))
     if processes.is_first:
         _print_end(run, result)
 
@@ -115,10 +124,13 @@ def _fit(trainer: Trainer, run: Run, splits: Splits) -> Checkpoint:
     return checkpoint
 
 
-def _finish(run: Run, result: Result) -> None:
-    if curves := run.curves():
-        plots.save(plots.start_and_end(curves, run.settings().label), run.folder / runs.PICTURE)
-    run.write(runs.RESULT, result)  # last, because it marks the run as finished
+def _draw(trainer: Trainer, run: Run, splits: Splits) -> None:
+    """The last epoch's activations, with the inputs that validation images give them."""
+    if found := find_learned(trainer.model):
+        images, _ = next(iter(trainer.loader.evaluation(splits.validation)))
+        samples = record(trainer.model, images[:_IMAGES_DRAWN], found)
+        figure = draw(list(found), samples, colour(trainer.settings.label))
+        plots.save(figure, run.folder / runs.PICTURE)
 
 
 def _print_start(trainer: Trainer, source: Source, splits: Splits) -> None:
@@ -132,7 +144,7 @@ def _print_start(trainer: Trainer, source: Source, splits: Splits) -> None:
         print("Left out the validation folder: this run holds out training images instead")
     total = sum(parameter.numel() for parameter in trainer.model.parameters())
     own = sum(each.numel() for each in activation_parameters(trainer.model) if each.requires_grad)
-    where = "its activations" if settings.activation.start is None else "one shared activation"
+    where = "one shared activation" if settings.activation.is_shared else "its activations"
     print(f"Model: a ViT of {total:,} parameters, {own:,} of them in {where}")
     print(f"Activation: {settings.label}")
     several = f", {processes.size} processes" if processes.size > 1 else ""
@@ -146,8 +158,9 @@ def _print_end(run: Run, result: Result) -> None:
     best = f"at epoch {result.best_epoch}, the best on validation"
     print(f"Held-out accuracy: {_accuracy(result.best)} {best}")
     print(f"At the last epoch: {_accuracy(result.last)}")
-    saved = (runs.CURVE, runs.PICTURE) if curves else (runs.BEST, runs.LAST)
-    print(f"Saved {' and '.join(str(run.folder / name) for name in saved)}")
+    learned = [run.folder / name for name in (runs.CURVE, runs.ACTIVATIONS, runs.PICTURE)]
+    saved = [*filter(Path.exists, learned)] or [run.folder / runs.BEST, run.folder / runs.LAST]
+    print(f"Saved {' and '.join(map(str, saved))}")
 
 
 def _accuracy(score: Score) -> str:

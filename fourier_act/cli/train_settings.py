@@ -10,7 +10,6 @@ from fourier_act import __version__
 from fourier_act.backends import backend_for
 from fourier_act.config import get_activation, load_config
 from fourier_act.config.selection import select
-from fourier_act.curves.curve import Curve
 from fourier_act.modules.fourier import FourierActivation
 from fourier_act.modules.lookup import GATES
 from fourier_act.study.data import Splits, split
@@ -18,7 +17,7 @@ from fourier_act.study.errors import StudyError
 from fourier_act.study.processes import Processes
 from fourier_act.study.recipes import PRESETS, Recipe
 from fourier_act.study.runs import curve_label
-from fourier_act.study.settings import ActivationChoice, Settings
+from fourier_act.study.settings import ActivationChoice, Settings, single_curve
 from fourier_act.study.sources import DIGITS, Source, read_source
 
 _PUBLISHED_CURVE = "imagenet"
@@ -122,9 +121,8 @@ def _activation(options: argparse.Namespace) -> tuple[ActivationChoice, str]:
     learns = bool(list(module.parameters()))
     if options.freeze and not module.state_dict():
         raise StudyError(f"--freeze does not apply: {name} has no parameters")
-    is_fourier = isinstance(module, FourierActivation)
-    start = Curve.of(module.coefficients, module.omega) if is_fourier else None
-    frozen = options.freeze or (start is not None and not learns)
+    start = single_curve(module)
+    frozen = options.freeze or (name == "fourier" and not learns)
     choice = ActivationChoice(name=name, keys=keys, start=start, frozen=frozen)
     return choice, f"frozen {label}" if options.freeze else label
 
@@ -135,4 +133,6 @@ def _transferred(curve: str) -> torch.nn.Module:
     activation = FourierActivation.load(curve, dtype=torch.float32)
     if activation.channels is not None:
         raise StudyError(f"--curve must be one shared curve, and {curve} has one for each channel")
+    if single_curve(activation) is None:
+        raise StudyError(f"--curve must have a fixed base, and that of {curve} has parameters")
     return activation

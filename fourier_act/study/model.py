@@ -8,8 +8,8 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from fourier_act.config import GLU_VARIANTS
+from fourier_act.modules.base import Activation
 from fourier_act.modules.blocks import FeedForward, GatedFFN
-from fourier_act.modules.fourier import FourierActivation
 from fourier_act.modules.mlp import apply_dropout
 from fourier_act.study.recipes import Recipe
 from fourier_act.study.settings import ActivationChoice
@@ -58,7 +58,7 @@ def _class_token(block: Block, x: Tensor) -> Tensor:
 def vision_transformer(
     recipe: Recipe, classes: int, choice: ActivationChoice, seed: int = 0
 ) -> ClassTokenViT:
-    """A Fourier series is shared by all blocks. Of any other activation each block has its own."""
+    """A Fourier series without channels is shared. Otherwise each block has its own activation."""
     torch.manual_seed(seed)
     model = ClassTokenViT(
         img_size=recipe.size,
@@ -70,9 +70,8 @@ def vision_transformer(
         num_heads=recipe.heads,
         weight_init="skip",
     )
-    gated = choice.name in GLU_VARIANTS
-    hidden = 8 * recipe.width // 3 if gated else 4 * recipe.width  # about as many weights
-    shared = None if choice.start is None else choice.build(hidden)
+    gated, hidden = choice.name in GLU_VARIANTS, _hidden_width(recipe, choice)
+    shared = choice.build(hidden) if choice.is_shared else None
     model.pos_drop = FusedDropout(recipe.dropout)
     blocks: list[Block] = list(model.blocks)
     for block in blocks:
@@ -82,6 +81,11 @@ def vision_transformer(
         block.attn.proj_drop = FusedDropout(recipe.dropout)
     _initialise(model, seed)
     return model
+
+
+def _hidden_width(recipe: Recipe, choice: ActivationChoice) -> int:
+    """A gated block is narrower, for about as many weights."""
+    return 8 * recipe.width // 3 if choice.name in GLU_VARIANTS else 4 * recipe.width
 
 
 def _initialise(model: VisionTransformer, seed: int) -> None:
@@ -99,5 +103,31 @@ def _initialise(model: VisionTransformer, seed: int) -> None:
             nn.init.zeros_(layer.get_parameter("bias"))
 
 
-def shared_curve(model: nn.Module) -> FourierActivation | None:
-    return next((each for each in model.modules() if isinstance(each, FourierActivation)), None)
+def activations(model: nn.Module) -> dict[str, Activation]:
+    """The blocks' activations that have a curve to show, by path. A shared one comes once."""
+    return {
+        path: module
+        for path, module in model.named_modules()
+        if path.endswith((".mlp.act", ".mlp.act_fn"))
+        and isinstance(module, Activation)
+        and module.state_dict()
+    }
+
+
+def activation_state(model: nn.Module) -> dict[str, Tensor]:
+    """A copy of their entries of the state dict."""
+    return {
+        key: value.to("cpu", copy=True)
+        for path, module in activations(model).items()
+        for key, value in module.state_dict(prefix=f"{path}.").items()
+    }
+
+
+def bare_activations(recipe: Recipe, choice: ActivationChoice) -> nn.Module:
+    """A model that has only its activations, under the same paths, as they start."""
+    hidden, name = _hidden_width(recipe, choice), "act_fn" if choice.name in GLU_VARIANTS else "act"
+    blocks = [
+        nn.ModuleDict({"mlp": nn.ModuleDict({name: choice.build(hidden)})})
+        for _ in range(1 if choice.is_shared else recipe.depth)
+    ]
+    return nn.ModuleDict({"blocks": nn.ModuleList(blocks)})

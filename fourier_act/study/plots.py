@@ -1,7 +1,7 @@
-"""Pictures of runs. A bare Figure needs no display, and leaves pyplot's global state alone."""
+"""Pictures of runs."""
 
 import io
-import math
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,15 +14,18 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap, Normalize, to_rgba
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from torch import Tensor
 
 from fourier_act.atomic import write_atomically
-from fourier_act.curves.curve import Curve
-from fourier_act.modules.fourier import fourier
+from fourier_act.curves.curve import Array
+from fourier_act.plotting.canvas import blank_figure, label_axes, literal, spaced
+from fourier_act.plotting.figure import grid
+from fourier_act.plotting.learned import Learned, values
 from fourier_act.study.colours import colour, styles
+from fourier_act.study.progress import Progress
 from fourier_act.study.runs import Epoch
 
-_MOST_NAMED_HARMONICS = 4  # Ten colours tell nine coefficients apart.
+_EPOCHS_DRAWN = 50
+_COLOURS = 10  # that tell parameters apart
 
 
 class Lines(NamedTuple):
@@ -30,7 +33,7 @@ class Lines(NamedTuple):
 
     label: str  # the activation's, which decides their colour
     legend: str
-    curves: Sequence[Curve]
+    curves: Sequence[Sequence[Learned]]  # Each line is the mean of these, over their channels too.
 
 
 def save(figure: Figure, path: Path) -> None:
@@ -39,65 +42,60 @@ def save(figure: Figure, path: Path) -> None:
     write_atomically(path, picture.getvalue())
 
 
-def start_and_end(curves: Sequence[Curve], label: str) -> Figure:
-    """One period of a run's last curve, over its start and GELU."""
-    figure = _figure()
-    axes = figure.subplots()
-    x = _curve_axes(axes, curves, "The activation that all blocks share")
-    axes.plot(
-        x, _values(curves[0], x), "--", color=colour(label), alpha=0.5, label="Before training"
-    )
-    axes.plot(x, _values(curves[-1], x), color=colour(label), linewidth=2.2, label="After training")
-    axes.legend(loc="upper left")
-    return figure
-
-
-def evolution(curves: Sequence[Curve], label: str, title: str) -> Figure:
-    """The curve after each epoch over its start, beside the coefficients' changes."""
-    figure = _figure(11.5)
-    figure.suptitle(_literal(title))
-    left, right = figure.subplots(1, 2)
-    x = _curve_axes(left, curves, "The curve after each epoch")
+def evolution(progress: Progress, label: str, title: str) -> Figure:
+    """The curve by epoch over its start, its change, and the parameters' changes."""
+    figure = blank_figure(15.5)
+    left, middle, right = figure.subplots(1, 3)
+    first = progress.at(0)
+    x = grid(first)
+    start = _mean(first, x)
+    is_mean = len(first) > 1 or len(values(first[0].now, x[:1])) > 1
+    figure.suptitle(literal(title + " (the mean over blocks and channels)" * is_mean))
+    _over_gelu(left, x, "The curve by epoch")
     ramp = LinearSegmentedColormap.from_list("epochs", [to_rgba("0.9"), to_rgba(colour(label))])
-    shades = ScalarMappable(Normalize(0, len(curves) - 1), ramp)
-    for curve, shade in zip(curves[1:], shades.to_rgba(np.arange(1, len(curves))), strict=True):
-        left.plot(x, _values(curve, x), color=shade, linewidth=1)
-    left.lines[-1].set(linewidth=2.2, label=f"Epoch {len(curves) - 1}")
-    left.plot(x, _values(curves[0], x), "--", color="0.2", label="Start")
+    shades = ScalarMappable(Normalize(0, progress.epochs), ramp)
+    logged = list(progress.states)[1:]
+    for epoch in (logged[place] for place in spaced(len(logged), _EPOCHS_DRAWN)):
+        curve, is_last = _mean(progress.at(epoch), x), epoch == progress.epochs
+        for axes, line in ((left, curve), (middle, curve - start)):
+            axes.plot(x, line, color=ramp(shades.norm(epoch)), linewidth=2.2 if is_last else 1)
+    left.lines[-1].set_label(f"Epoch {progress.epochs}")
+    left.plot(x, start, "--", color="0.2", label="Start")
     left.legend(loc="upper left")
-    figure.colorbar(shades, ax=left, label="Epoch", ticks=MaxNLocator(integer=True), pad=0.02)
-    _trajectories(right, curves)
+    label_axes(middle, "Change from the start")
+    figure.colorbar(shades, ax=middle, label="Epoch", ticks=MaxNLocator(integer=True), pad=0.02)
+    _trajectories(right, progress)
     return figure
 
 
 def final_curves(groups: Sequence[Lines]) -> Figure:
     """A line for each curve, in its activation's colour."""
-    figure = _figure()
+    figure = blank_figure()
     axes = figure.subplots()
-    everything = [curve for group in groups for curve in group.curves]
-    x = _curve_axes(axes, everything, "The final curves")
+    x = grid([each for group in groups for curve in group.curves for each in curve])
+    _over_gelu(axes, x, "The final curves")
     for group, style in zip(groups, styles(group.label for group in groups), strict=True):
         for curve in group.curves:
-            axes.plot(x, _values(curve, x), linewidth=1.3, alpha=0.8, **style)
-        axes.lines[-1].set_label(_literal(group.legend))
+            axes.plot(x, _mean(curve, x), linewidth=1.3, alpha=0.8, **style)
+        axes.lines[-1].set_label(literal(group.legend))
     axes.legend(loc="upper left")
     return figure
 
 
 def training_curves(groups: Mapping[str, Sequence[Sequence[Epoch]]]) -> Figure:
     """For each label, the mean of its runs' histories in a band of one standard deviation."""
-    figure = _figure(11.5)
+    figure = blank_figure(11.5)
     panels = figure.subplots(1, 2)
     floors = []
     for (label, histories), style in zip(groups.items(), styles(groups), strict=True):
         losses = np.array([[epoch.train.loss for epoch in each] for each in histories])
         scores = 100 * np.array([[e.validation.accuracy for e in each] for each in histories])
         epochs = np.arange(1, losses.shape[1] + 1)
-        for axes, values in zip(panels, (losses, scores), strict=True):
-            mean, name = values.mean(0), _literal(counted(label, len(histories), "seed"))
+        for axes, rows in zip(panels, (losses, scores), strict=True):
+            mean, name = rows.mean(0), literal(counted(label, len(histories), "seed"))
             axes.plot(epochs, mean, marker="o" if len(epochs) == 1 else "", label=name, **style)
             if len(histories) > 1:
-                spread = values.std(0, ddof=1)
+                spread = rows.std(0, ddof=1)
                 axes.fill_between(epochs, mean - spread, mean + spread, fc=colour(label), alpha=0.2)
         floors.append(scores[:, len(epochs) // 10 :].min())
     # The first epochs are so far below the rest that they would hide every difference.
@@ -111,54 +109,39 @@ def training_curves(groups: Mapping[str, Sequence[Sequence[Epoch]]]) -> Figure:
     return figure
 
 
-def _trajectories(axes: Axes, curves: Sequence[Curve]) -> None:
-    # The coefficients differ from each other far more than training moves them.
-    lines = axes.plot(np.array([curve.coefficients - curves[0].coefficients for curve in curves]))
-    harmonics, names = curves[0].harmonics, curves[0].names
-    orders = [0, *range(1, harmonics + 1), *range(1, harmonics + 1)]
-    named = sorted(range(len(lines)), key=lambda index: orders[index] > _MOST_NAMED_HARMONICS)
-    for place, index in enumerate(named):
-        if orders[index] <= _MOST_NAMED_HARMONICS:
-            lines[index].set(color=f"C{place}", label=names[index], zorder=3)
+def _trajectories(axes: Axes, progress: Progress) -> None:
+    """The parameters differ from each other far more than training moves them."""
+    parameters = progress.parameters()
+    named = list(parameters)
+    if len(named) > _COLOURS:  # Those of the lowest orders are named, and the others are grey.
+        lowest = sorted(named, key=lambda name: int(re.sub(r"\D", "", name) or 0))[: _COLOURS - 1]
+        named = [name for name in named if name in lowest]
+    for name, history in parameters.items():
+        (line,) = axes.plot(list(progress.states), history - history[0])
+        if name in named:
+            line.set(color=f"C{named.index(name)}", label=name, zorder=3)
         else:
-            lines[index].set(color="0.7", linewidth=0.7)
-    if harmonics > _MOST_NAMED_HARMONICS:
-        lines[-1].set_label("others")
-    _epoch_axes(axes, "Each coefficient's change from its start")
+            line.set(color="0.7", linewidth=0.7)
+    if len(named) < len(parameters):
+        axes.plot([], [], color="0.7", linewidth=0.7, label="others")
+    _epoch_axes(axes, "Each parameter's change from its start")
     axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
 
 
 def _epoch_axes(axes: Axes, title: str) -> None:
-    axes.set(title=title, xlabel="Epoch")
+    label_axes(axes, title, "Epoch")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
-    axes.margins(x=0)
-    axes.grid(alpha=0.3)
 
 
 def counted(label: str, count: int, unit: str) -> str:
     return f"{label} ({count} {unit}{'s' * (count != 1)})"
 
 
-def _literal(text: str) -> str:
-    """Matplotlib reads $...$ as mathematics, and hides a label that starts with an underscore."""
-    text = text.encode(errors="backslashreplace").decode()  # Nor can it draw a path's stray bytes.
-    return " " * text.startswith("_") + text.replace("$", r"\$")
+def _over_gelu(axes: Axes, x: Array, title: str) -> None:
+    axes.plot(x, F.gelu(torch.from_numpy(x)), ":", color=colour("gelu"), label="GELU")
+    label_axes(axes, title, y="φ(x)")
 
 
-def _figure(width: float = 6.4) -> Figure:
-    return Figure(figsize=(width, 4.2), dpi=150, layout="constrained")
-
-
-def _curve_axes(axes: Axes, curves: Sequence[Curve], title: str) -> Tensor:
-    """Draws GELU over the longest of the curves' periods, and returns the x of that."""
-    half_period = math.pi / min(curve.omega for curve in curves)
-    x = torch.linspace(-half_period, half_period, 1024)
-    axes.plot(x, F.gelu(x), ":", color=colour("gelu"), label="GELU")
-    axes.set(title=title, xlabel="x", ylabel="φ(x)")
-    axes.margins(x=0)
-    axes.grid(alpha=0.3)
-    return x
-
-
-def _values(curve: Curve, x: Tensor) -> Tensor:
-    return fourier(x, torch.tensor(curve.coefficients), curve.omega)
+def _mean(activations: Sequence[Learned], x: Array) -> Array:
+    mean: Array = np.mean([values(each.now, x).mean(0) for each in activations], 0)
+    return mean

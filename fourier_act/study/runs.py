@@ -6,7 +6,7 @@ import json
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -26,8 +26,8 @@ from fourier_act.study.settings import Settings
 RUNS = Path("runs")
 SETTINGS, METRICS, RESULT = "settings.json", "metrics.jsonl", "result.json"
 RESUME, BEST, LAST = "resume.pt", "best.pt", "last.pt"
-CURVE, PICTURE = "curve.json", "curve.png"
-_FILES = {SETTINGS, METRICS, RESULT, RESUME, BEST, LAST, CURVE, PICTURE}
+CURVE, ACTIVATIONS, PICTURE = "curve.json", "activations.pt", "curve.png"
+_FILES = {SETTINGS, METRICS, RESULT, RESUME, BEST, LAST, CURVE, ACTIVATIONS, PICTURE}
 _LOCK = ".lock"
 
 AnyRecord = TypeVar("AnyRecord", bound=Record)
@@ -69,6 +69,8 @@ class Checkpoint(NamedTuple):
     last: State
     best: State
     optimizer: State
+    # By epoch, the state of activations that `Epoch.coefficients` cannot hold. Not in release 0.1.
+    activations: dict[int, State] | None = None
 
 
 def best_epoch(history: list[Epoch]) -> Epoch:
@@ -103,7 +105,7 @@ class Run:
         if start is None:
             return []
         rows = (epoch.coefficients for epoch in self.history())
-        return [start, *(Curve(np.array(row), start.omega) for row in rows if row)]
+        return [start, *(replace(start, coefficients=np.array(row)) for row in rows if row)]
 
     def checkpoint(self) -> Checkpoint | None:
         path = self.folder / RESUME
@@ -111,11 +113,9 @@ class Run:
             if (self.folder / METRICS).exists():
                 raise StudyError(f"{self.folder} cannot be resumed: its {RESUME} is gone")
             return None
-        try:
-            saved = Checkpoint(**torch.load(path, map_location="cpu", weights_only=True))
+        with reading(path) as content:
+            saved = Checkpoint(**content)
             return saved._replace(history=list(map(Epoch.model_validate, saved.history)))
-        except Exception as error:  # A damaged archive raises errors of many types.
-            raise StudyError(f"{path} is damaged ({type(error).__name__})") from error
 
     def write(self, name: str, record: Record) -> None:
         text = json.dumps(record.model_dump(), indent=2, ensure_ascii=False)
@@ -130,12 +130,14 @@ class Run:
     def publish(self, checkpoint: Checkpoint) -> None:
         self._write_tensors(BEST, checkpoint.best)
         self._write_tensors(LAST, checkpoint.last)
+        if checkpoint.activations:
+            self._write_tensors(ACTIVATIONS, checkpoint.activations)
         lines = "".join(f"{epoch.model_dump_json()}\n" for epoch in checkpoint.history)
         write_atomically(self.folder / METRICS, lines.encode())
         if curves := self.curves():
             write_curve(self.folder / CURVE, curves[-1])
 
-    def _write_tensors(self, name: str, state: State) -> None:
+    def _write_tensors(self, name: str, state: object) -> None:
         content = io.BytesIO()
         torch.save(state, content)
         write_atomically(self.folder / name, content.getvalue())
@@ -156,6 +158,15 @@ class Run:
             raise StudyError(f"cannot read {self.folder / name}: {reason}") from error
         except ValueError as error:
             raise StudyError(f"cannot read {self.folder / name}: {error}") from error
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[Any]:
+    """What a .pt file of a run holds. Whatever goes wrong with that is blamed on the file."""
+    try:
+        yield torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # A damaged archive raises errors of many types.
+        raise StudyError(f"{path} is damaged ({type(error).__name__})") from error
 
 
 def curve_label(path: Path) -> str:

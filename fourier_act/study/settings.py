@@ -8,37 +8,69 @@ from pydantic import Field, PlainSerializer, PlainValidator
 from torch import nn
 
 from fourier_act.config import get_activation
-from fourier_act.curves.curve import Curve
+from fourier_act.curves.curve import Base, Curve
+from fourier_act.modules import bases
 from fourier_act.modules.base import Activation
 from fourier_act.modules.fourier import FourierActivation
 from fourier_act.modules.lookup import GATES
 from fourier_act.study.recipes import Recipe, Record
 
 
+class _StoredBase(Record):
+    name: str
+    arguments: dict[str, float]
+
+
 class _StoredCurve(Record):
     omega: float
     coefficients: tuple[float, ...]
+    base: _StoredBase | None = None
 
 
 def _read_curve(value: object) -> Curve:
     if isinstance(value, Curve):
         return value
     stored = _StoredCurve.model_validate(value)
-    return Curve.of(stored.coefficients, stored.omega)
+    base = stored.base and Base(stored.base.name, stored.base.arguments)
+    return Curve.of(stored.coefficients, stored.omega, base=base)
 
 
 def _write_curve(curve: Curve) -> dict[str, Any]:
-    return {"omega": curve.omega, "coefficients": curve.coefficients.tolist()}
+    base = {} if curve.base is None else {"base": curve.base._asdict()}
+    return {"omega": curve.omega, "coefficients": curve.coefficients.tolist(), **base}
 
 
 SavedCurve = Annotated[Curve, PlainValidator(_read_curve), PlainSerializer(_write_curve)]
 
 
+def single_curve(module: nn.Module | None) -> Curve | None:
+    """The module as a curve, if one row of coefficients is all that it can learn."""
+    if not isinstance(module, FourierActivation) or module.channels or module.learn_omega:
+        return None
+    base = None if module.base is None else bases.described(module.base)
+    if base is not None and base.arguments is None:
+        return None
+    return Curve.of(module.coefficients, module.omega, base=base)
+
+
+def module_of(curve: Curve) -> FourierActivation:
+    base = None if curve.base is None else bases.rebuilt(curve.base, None)
+    return FourierActivation(
+        curve.harmonics, curve.omega, curve.coefficients, curve.channels, base=base
+    )
+
+
 class ActivationChoice(Record):
     name: str
     keys: dict[str, Any] = Field(default_factory=dict)  # those of ffn_activation_config
-    start: SavedCurve | None = None  # the first Fourier curve, so that no other file is needed
+    # The first Fourier curve, so that no other file is needed, if it is one row of numbers.
+    start: SavedCurve | None = None
     frozen: bool = False
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether all blocks get one instance."""
+        return self.name == "fourier" and not self.keys.get("fourier_per_channel")
 
     def build(self, channels: int) -> nn.Module:
         """The module, which for a gated block is the one on its gate."""
@@ -46,9 +78,7 @@ class ActivationChoice(Record):
         if self.start is None:
             module = get_activation(GATES.get(self.name, self.name), channels, **self.keys)
         else:
-            module = FourierActivation(
-                self.start.harmonics, self.start.omega, self.start.coefficients
-            )
+            module = module_of(self.start)
         if not self.frozen:
             return module
         return module.freeze() if isinstance(module, Activation) else module.requires_grad_(False)

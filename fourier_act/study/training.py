@@ -14,10 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 from fourier_act.study.data import Loader, Splits
 from fourier_act.study.errors import StudyError
 from fourier_act.study.images import Images
-from fourier_act.study.model import shared_curve
+from fourier_act.study.model import activation_state, activations
 from fourier_act.study.recipes import Recipe
-from fourier_act.study.runs import Checkpoint, Epoch, Result, Score, best_epoch
-from fourier_act.study.settings import Settings
+from fourier_act.study.runs import Checkpoint, Epoch, Result, Score, State, best_epoch
+from fourier_act.study.settings import Settings, single_curve
 
 
 def rate_factor(recipe: Recipe, steps: int, step: int) -> float:
@@ -53,8 +53,10 @@ class Trainer:
     ) -> Iterator[Checkpoint]:
         """Yields after each epoch. A checkpoint's `last` is live: save it before the next."""
         history: list[Epoch] = []
+        log: dict[int, State] = {}
         if checkpoint is not None:
             history, best = list(checkpoint.history), checkpoint.best
+            log = dict(checkpoint.activations or {})
             self.model.load_state_dict(checkpoint.last)
             self.optimizer.load_state_dict(checkpoint.optimizer)
         while len(history) < self.recipe.epochs:
@@ -62,7 +64,9 @@ class Trainer:
             last = self.model.state_dict()
             if best_epoch(history) is history[-1]:
                 best = copy.deepcopy(last)
-            yield Checkpoint(list(history), last, best, self.optimizer.state_dict())
+            if history[-1].coefficients is None and (state := activation_state(self.model)):
+                log[len(history)] = state
+            yield Checkpoint(list(history), last, best, self.optimizer.state_dict(), dict(log))
 
     def step(self, images: Tensor, labels: Tensor) -> Tensor:
         """One update. Returns the batch's summed loss, correct answers and images."""
@@ -114,7 +118,7 @@ class Trainer:
         validated = self.evaluate(validation)
         if not math.isfinite(trained.loss + validated.loss):
             raise StudyError(f"the loss is not finite in epoch {epoch}; try a lower learning rate")
-        curve = shared_curve(self.model)
+        curve = single_curve(next(iter(activations(self.model).values()), None))
         return Epoch(
             epoch=epoch,
             train=trained,

@@ -8,11 +8,15 @@ import torch
 from matplotlib import rc_context
 from matplotlib.colors import to_hex
 from matplotlib.image import imread
-from support.study import refusal, run, write_run
+from support.study import idx_folder, record, refusal, run, weights, write_run
 
 import fourier_act as fa
-from fourier_act.curves.curve import Curve
+from fourier_act.plotting.learned import learned
 from fourier_act.study import plots
+from fourier_act.study.model import bare_activations
+from fourier_act.study.progress import Progress, read_progress
+from fourier_act.study.recipes import PRESETS
+from fourier_act.study.settings import ActivationChoice
 
 
 @pytest.fixture(autouse=True)
@@ -30,15 +34,16 @@ def test_the_band_is_one_deviation_about_the_mean():
 
 
 def test_the_pictures_show_each_epochs_curve_and_the_coefficients_changes():
-    curves = write_run("fourier", 2, 80).curves()
-    left, right, _ = plots.evolution(curves, "fourier", "title").axes
+    progress = read_progress(write_run("fourier", 2, 80))
+    left, middle, right, _ = plots.evolution(progress, "fourier", "title").axes
+    assert middle.lines[-1].get_ydata() == pytest.approx(0.2)
     _, *drawn = left.lines
     for line, a0 in zip(drawn, (0.1, 0.2, 0), strict=True):
         x, y = line.get_xydata().T
         assert y == pytest.approx(a0 + np.sin(x), abs=1e-6)
     paths = {line.get_label(): line.get_ydata().tolist() for line in right.lines}
     assert list(paths) == ["a0", "a1", "a2", "b1", "b2"]
-    assert (paths["a0"], paths["b1"]) == ([0, 0.1, 0.2], [0, 0, 0])
+    assert paths["a0"] + paths["b1"] == pytest.approx([0, 0.1, 0.2, 0, 0, 0])
 
 
 def test_plot_draws_unfinished_runs_too_and_keeps_namesakes_apart(capsys):
@@ -56,21 +61,24 @@ def test_plot_draws_unfinished_runs_too_and_keeps_namesakes_apart(capsys):
 
 
 def test_final_curves_have_a_colour_for_each_label_and_span_the_longest_period():
-    sines = [Curve.of((0, 0, 1), omega) for omega in (1, 2, 0.5)]
+    sines = [[learned(fa.FourierActivation(1, omega, (0, 0, 1)))] for omega in (1, 2, 0.5)]
     groups = [plots.Lines("silu", "fast", sines[:2]), plots.Lines("relu", "slow", sines[2:])]
     (axes,) = plots.final_curves(groups).axes
     _, *drawn = axes.lines
-    for line, curve in zip(drawn, sines, strict=True):
+    for line, omega in zip(drawn, (1, 2, 0.5), strict=True):
         x, y = line.get_xydata().T
         assert [x[0], x[-1]] == pytest.approx([-2 * np.pi, 2 * np.pi])
-        assert y == pytest.approx(np.sin(curve.omega * x), abs=1e-5)
+        assert y == pytest.approx(np.sin(omega * x), abs=1e-5)
     assert drawn[0].get_color() == drawn[1].get_color() != drawn[2].get_color()
 
 
 def test_of_many_harmonics_all_are_drawn_and_the_first_are_named():
-    curves = [Curve.of(np.arange(43) * step, 1) for step in (1, 2)]
-    axes = plots.evolution(curves, "fourier", "title").axes[1]
-    assert [line.get_ydata()[1] for line in axes.lines] == list(range(43))
+    model = bare_activations(
+        PRESETS["digits"], ActivationChoice(name="fourier", keys={"fourier_harmonics": 21})
+    )
+    states = {n: {"blocks.0.mlp.act.coefficients": torch.arange(43.0) * (n + 1)} for n in (0, 1)}
+    axes = plots.evolution(Progress(model, states), "fourier", "title").axes[2]
+    assert [line.get_ydata()[1] for line in axes.lines[:-1]] == list(range(43))
     lines, names = axes.get_legend_handles_labels()
     assert names == ["a0", "a1", "a2", "a3", "a4", "b1", "b2", "b3", "b4", "others"]
     assert lines[5].get_ydata()[1] == 22
@@ -78,7 +86,7 @@ def test_of_many_harmonics_all_are_drawn_and_the_first_are_named():
 
 
 def test_a_label_is_drawn_as_it_is_written():
-    label, curves = r"_my $\nonsense$", [Curve.of((0, 0, 1), 1)]
+    label, curves = r"_my $\nonsense$", [[learned(fa.FourierActivation())]]
     figure = plots.final_curves([plots.Lines(label, label, curves)])
     with rc_context({"svg.fonttype": "none"}):
         plots.save(figure, Path("picture.svg"))
@@ -111,12 +119,12 @@ def test_an_activation_has_one_colour_in_every_picture(name, drawn):
     fa.FourierActivation().save(ours.folder / "curve.json")
     run("compare runs")
     run("plot runs runs/ours/curve.json")
-    gelu, learned = drawn["training"]
+    gelu, trained = drawn["training"]
     dotted, final, from_file = drawn["final-curves"]
-    after = plots.start_and_end(ours.curves(), name).axes[0].lines[-1]
-    lines = (learned, final, from_file, drawn["curve-ours"][-2], after)
+    (epoch,) = (lines[-2] for picture, lines in drawn.items() if picture.endswith("ours"))
+    lines = (trained, final, from_file, epoch, drawn["curve-ours.curve.json"][0])
     assert len({to_hex(line.get_color()) for line in lines}) == 1
-    assert dotted.get_color() == gelu.get_color() != learned.get_color()
+    assert dotted.get_color() == gelu.get_color() != trained.get_color()
     assert final.get_linestyle() != from_file.get_linestyle()
 
 
@@ -134,6 +142,102 @@ def test_curve_files_and_checkpoints_are_drawn_without_a_run(drawn):
     assert legend == ["GELU", "one.json", "m.pt (2 curves)", "wide.json (64 of 100 curves)"]
 
 
+def test_a_residual_file_is_drawn_on_its_base_or_says_that_it_lacks_one(drawn):
+    curve = fa.FourierActivation(1, 1.0, [0, 0, 1], base="relu")
+    curve.save("curve.json")
+    torch.save(curve.state_dict(), "m.pt")
+    run("plot curve.json m.pt")
+    _, whole, series = drawn["final-curves"]
+    x = whole.get_xdata()
+    assert whole.get_ydata() == pytest.approx(np.maximum(x, 0) + np.sin(x))
+    assert series.get_ydata() == pytest.approx(np.sin(x))
+    assert series.get_label() == "m.pt (without the base)"
+    assert drawn["curve-m.pt"][0].axes.get_title() == "What it adds to its base"
+
+
+def slopes(state):
+    return torch.stack([state[f"blocks.{block}.mlp.act.weight"] for block in (0, 1)])
+
+
+def test_another_learnable_activation_is_logged_and_drawn(drawn):
+    run(f"train --data {idx_folder()} --activation prelu --epochs 2 --learning-rate 0.1 --out run")
+    log, last = weights("run", "activations.pt"), slopes(weights("run"))
+    assert list(log) == [1, 2]
+    assert torch.equal(slopes(log[2]), last)
+    assert not torch.equal(slopes(log[1]), last)
+    assert drawn["curve"][0].figure.axes[2].lines  # the inputs, beside the curves
+
+    Path("run/best.pt").write_bytes(Path("run/last.pt").read_bytes())
+    run("plot run run/best.pt")
+    _, *by_epoch, start = drawn["curve-run"]
+    means = [slopes(log[1]).mean(), last.mean(), 0.25, last.mean(), last.mean()]
+    for line, slope in zip([*by_epoch, start, *drawn["final-curves"][1:]], means, strict=True):
+        x, y = line.get_xydata().T
+        assert y == pytest.approx(np.where(x > 0, x, float(slope) * x), abs=1e-6)
+    (weight,) = start.figure.axes[2].lines
+    assert weight.get_ydata() == pytest.approx(
+        [0, *(float(each) - 0.25 for each in means[:2])], abs=1e-6
+    )
+
+    Path("run/activations.pt").unlink()  # as in a run of release 0.1
+    run("plot run")
+    assert drawn["curve-run"][1].get_ydata() == pytest.approx(by_epoch[-1].get_ydata())
+
+
+@pytest.mark.parametrize(
+    ("config", "names", "activations"),
+    [
+        (
+            "raf, ffn_activation_config: {raf_degrees: [1, 1]}",
+            "numerator[0] numerator[1] denominator[0]",
+            2,
+        ),
+        ("fourier, ffn_activation_config: {fourier_base: relu}", "a0 a1 a2 b1 b2", 1),
+        ("fourier, ffn_activation_config: {fourier_learn_omega: true}", "a0 a1 a2 b1 b2 omega", 1),
+        ("fourier, ffn_activation_config: {fourier_per_channel: true}", "a0 a1 a2 b1 b2", 2),
+    ],
+)
+def test_each_kind_of_curve_is_drawn_as_it_was_trained(config, names, activations, drawn):
+    Path("config.yaml").write_text(f"{{ffn_activation: {config}}}")
+    run(f"train --data {idx_folder()} --config config.yaml --epochs 2 --out run")
+    run("plot run")
+    built = [fa.get_activation(fa.load_config("config.yaml"), 256) for _ in range(activations)]
+    x, y = drawn["final-curves"][1].get_xydata().T
+    expected = 0
+    for block, module in enumerate(built):
+        prefix = f"blocks.{block}.mlp.act."
+        module.load_state_dict(
+            {
+                key.removeprefix(prefix): each
+                for key, each in weights("run").items()
+                if prefix in key
+            }
+        )
+        expected += module(torch.tensor(x).float()[:, None].repeat(1, 256)).mean(1) / activations
+    assert y == pytest.approx(expected.detach().numpy(), abs=1e-5)
+    parameters = drawn["curve-run"][0].figure.axes[2]
+    assert parameters.get_legend_handles_labels()[1] == names.split()
+    assert all(line.get_ydata()[-1] for line in parameters.lines)
+
+
+def test_a_residual_curve_keeps_its_base_from_file_to_run_to_file(drawn):
+    fa.FourierActivation(1, 0.5, base=fa.LeakyReLU(0.5)).save("start.json")
+    run(f"train --data {idx_folder()} --curve start.json --epochs 1 --out run")
+    trained = fa.FourierActivation.load("run/curve.json")
+    assert trained.base.slope == 0.5
+    stored = weights("run")["blocks.1.mlp.act.residual_coefficients"]
+    assert stored.any()
+    assert torch.equal(trained.coefficients, stored)
+    assert record("run", "settings.json")["activation"]["start"]["base"]["name"] == "leaky_relu"
+
+
+@pytest.mark.parametrize("content", [{1: {}}, {1: {"blocks.0.mlp.act.weight": 1}}, [], b"PK"])
+def test_a_damaged_log_is_named(content, capsys):
+    log = write_run("prelu", 1, 80).folder / "activations.pt"
+    log.write_bytes(content) if isinstance(content, bytes) else torch.save(content, log)
+    assert "activations.pt is damaged" in refusal("plot runs", capsys)
+
+
 def test_a_file_without_a_curve_is_refused_before_anything_is_drawn(capsys):
     write_run("fourier", 1, 80)
     Path("notes.txt").write_text("no curve")
@@ -144,5 +248,5 @@ def test_a_file_without_a_curve_is_refused_before_anything_is_drawn(capsys):
 
 def test_runs_without_a_curve_are_refused(capsys):
     write_run("gelu", 1, 80)
-    assert "Fourier activation" in refusal("plot runs", capsys)
+    assert "learnable activation" in refusal("plot runs", capsys)
     assert not Path("figures").exists()

@@ -13,7 +13,8 @@ from support.study import contents, idx_folder, image_folder, metrics, record, r
 
 import fourier_act as fa
 from fourier_act.cli import main
-from fourier_act.study import processes, runs, training
+from fourier_act.study import plots, processes, runs, training
+from fourier_act.study.plots import save
 from fourier_act.study.processes import default_device
 from fourier_act.study.recipes import PRESETS
 from fourier_act.study.sources import read_source
@@ -24,6 +25,7 @@ QUICK = "train --data idx --epochs 1"
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(plots, "save", lambda figure, path: None)  # It takes longer than a run.
     idx_folder()
 
 
@@ -37,7 +39,8 @@ def coefficients(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["cpu"], indirect=True)
-def test_a_short_run_learns_reports_and_saves(backend, capsys):
+def test_a_short_run_learns_reports_and_saves(backend, capsys, monkeypatch):
+    monkeypatch.setattr(plots, "save", save)
     run("train --epochs 12")
     output, progress = capsys.readouterr()
     assert "12/12" in progress

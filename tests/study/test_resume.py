@@ -29,6 +29,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # for the processes that tests start
+    monkeypatch.setattr(plots, "save", lambda figure, path: path.touch())  # It outlasts the run.
     idx_folder()
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -50,8 +51,7 @@ def interrupted(command, owner, name, at):
         return main(command.split()) == 130
 
 
-def test_a_stop_before_any_one_write_changes_nothing(monkeypatch):
-    monkeypatch.setattr(plots, "save", lambda figure, path: None)  # It takes longer than the run.
+def test_a_stop_before_any_one_write_changes_nothing():
     run(f"{TRAIN} --out whole")
     for write in itertools.count(1):
         if not interrupted(f"{TRAIN} --out {write}", os, "replace", write):

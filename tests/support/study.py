@@ -132,7 +132,7 @@ def contents(folder):
 
 def assert_same_run(one, other):
     assert contents(one).keys() == contents(other).keys()
-    for name in ("best.pt", "last.pt"):
+    for name in {"best.pt", "last.pt", "activations.pt"} & contents(one).keys():
         torch.testing.assert_close(weights(one, name), weights(other, name), rtol=0, atol=0)
     assert metrics(one) == metrics(other)
     for name in {"result.json", "curve.json"} & contents(one).keys():
