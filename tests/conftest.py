@@ -9,8 +9,9 @@ import torch
 from hypothesis import HealthCheck, settings
 
 # Triton reads this when a kernel is defined, so it is set before any test module is imported.
+# With TRITON_INTERPRET=0, the kernels are compiled and their PTX runs on the interpreter in ptx/.
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 settings.register_profile(
     "suite",

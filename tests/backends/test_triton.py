@@ -1,11 +1,16 @@
-"""The Triton skeletons against the reference backend: each layout, option and result."""
+"""The Triton skeletons against the reference backend: each layout, option and result.
+
+Without a GPU, test_triton_compiled.py runs this file again on the kernels' PTX.
+"""
 
 import itertools
 import math
 
-import numpy as np
+import numpy
 import pytest
 import torch
+from ptx import device
+from support.backends import TRITON_ON_PTX, Target, loaded
 from support.kernels import assert_matches_reference, results
 
 from fourier_act import backends
@@ -16,7 +21,7 @@ from fourier_act.contract.op import COMPUTE_DTYPE, MAXOUT, ROWS_CENTERED, ROWS_S
 
 pytest.importorskip("triton")
 
-from fourier_act_triton import launches, plan, runtime
+from fourier_act_triton import launches, plan
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -40,7 +45,8 @@ def gpu_tiles(monkeypatch):
     monkeypatch.setattr(plan, "TILE_GROWTH", 1)
     monkeypatch.setattr(launches, "TILE_GROWTH", 1)
     forget_plans()
-    yield
+    with loaded(Target("triton")):
+        yield
     forget_plans()
 
 
@@ -198,36 +204,6 @@ def test_rationals_at_their_kinks(degrees, form):
 BUILT_IN = [name for name, functor in FUNCTORS.items() if functor.definition.built_in]
 
 
-@pytest.mark.skipif(not runtime.INTERPRETED, reason="a GPU makes these errors itself")
-@pytest.mark.parametrize("name", BUILT_IN)
-def test_accuracy_survives_the_errors_that_a_gpu_may_make(name, monkeypatch):
-    """Each exp2 and reciprocal is off by its documented bound, in each pair of directions."""
-    from triton.runtime.interpreter import TensorHandle, interpreter_builder
-
-    def inexact(exact, error):
-        def operation(*handles):
-            result = exact(*[handle.data.astype(np.float64) for handle in handles])
-            moved = result * (1 + np.resize(error, result.shape))
-            return TensorHandle(moved.astype(np.float32), handles[0].dtype)
-
-        return operation
-
-    definition = FUNCTORS[name].definition
-    op = Op(name, constants=tuple(definition.arguments[c].default for c in definition.constants))
-    x = (torch.linspace(-2.9, 3, 256) ** 3 / 2).repeat_interleave(4)
-    signs = np.array([[-1, -1, 1, 1], [-1, 1, -1, 1]])
-    monkeypatch.setattr(interpreter_builder, "create_exp2", inexact(np.exp2, signs[0] * 2**-22))
-    monkeypatch.setattr(interpreter_builder, "create_fdiv", inexact(np.divide, signs[1] * 2**-23))
-    operands = op, x, table_for(op, x), None, torch.tensor(1) if needs_seed(op) else None
-    wanted = Wanted(dx=True, value=True)
-    found, exact = (
-        backends.load(backend, "cpu", name).backward(*operands, torch.ones_like(x), wanted)
-        for backend in ("triton", "reference")
-    )
-    torch.testing.assert_close(found.value, exact.value, rtol=2e-6, atol=2e-6)
-    torch.testing.assert_close(found.dx, exact.dx, rtol=4e-6, atol=4e-6)
-
-
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_definitions_keep_float64_numbers_exact(name):
     op = Op(name, constants=(0.1 + 1e-12,) * len(FUNCTORS[name].definition.constants))
@@ -262,33 +238,21 @@ def test_bfloat16_rounds_to_nearest_even():
     torch.testing.assert_close(found, every * up, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.skipif(not runtime.INTERPRETED, reason="on a GPU this launch would write far away")
-def test_offsets_and_counters_beyond_32_bits(monkeypatch):
-    """The last tile of a huge tensor, through a pointer that is moved back to make it that."""
-    import triton.language as tl
-    from triton.runtime.interpreter import interpreter_builder
+@pytest.mark.skipif(not TRITON_ON_PTX, reason="only the PTX interpreter runs a part of a grid")
+def test_offsets_and_counters_beyond_32_bits(monkeypatch, tmp_path):
+    """Only the last program runs, so the rest of the sparse file never takes up space."""
+    skipped, tail, seed = 2**35 + 2**20, 256, torch.tensor(2**62 + 5)
+    size = skipped + tail
+    memory = numpy.memmap(tmp_path / "tensors", numpy.int16, "w+", shape=(2, size))
+    (tmp_path / "tensors").unlink()
+    x, output = torch.from_numpy(memory).view(torch.bfloat16)
+    x[skipped:] = random(tail)
+    op, layout = Op("identity", dropout=0.5), (1, 1, size, size, size, size)
+    fused = backends.load("triton", DEVICE, op.functor)
+    with device.DEVICE.set(last_blocks=1):
+        fused.forward_kernel(op, layout, x, None, None, seed, output)
 
-    from fourier_act.backends import triton as backend
-
-    skipped, x, seed = 2**35 + 2048, random(1024), torch.tensor(2**62 + 5)
-    output, launch, program_id = torch.empty_like(x), runtime.launch, "create_get_program_id"
-
-    def last_program_only(kernel, programs, warps, device, *arguments):
-        last = interpreter_builder.get_int32(programs - 1)
-        monkeypatch.setattr(interpreter_builder, program_id, lambda axis: last, raising=False)
-        moved = [pointer(a) if a is x or a is output else a for a in arguments]
-        launch(kernel, 1, warps, device, *moved)
-
-    def pointer(tensor):
-        handle = interpreter_builder.get_uint64((tensor.data_ptr() - 4 * skipped) % 2**64)
-        handle.dtype = tl.pointer_type(tl.float32)
-        return tl.tensor(handle, handle.dtype)
-
-    monkeypatch.setattr(runtime, "launch", last_program_only)
-    size = skipped + x.numel()
-    layout = 1, 1, size, size, size, size
-    backend.forward(Op("identity", dropout=0.5), layout, x, None, None, seed, output)
-
-    arange = torch.arange
+    arange, x = torch.arange, x[skipped:]
     monkeypatch.setattr(torch, "arange", lambda n, device: arange(n) + skipped // 8)
-    assert torch.equal(output, 2 * x * (philox.bits(seed, philox.DROPOUT_STREAM, x) >= 2**15))
+    kept = philox.bits(seed, philox.DROPOUT_STREAM, x) >= 2**15
+    assert torch.equal(output[skipped:], 2 * x * kept)

@@ -16,15 +16,13 @@ from functools import cache
 from pathlib import Path
 from unittest import mock
 
-import torch
 from support.paths import ROOT
 
-from fourier_act import backends
 from fourier_act.backends import cuda, native
-from fourier_act.contract import private
 from ptx import build
 from ptx.assembler import assemble
 from ptx.device import DEVICE
+from ptx.loading import gpu_in_sight, taking_cpu_tensors
 from ptx.syntax import Module
 
 NEWEST_ARCHITECTURE = 90  # Later ones have instructions that the interpreter lacks.
@@ -69,8 +67,14 @@ class Library:
         self.module = importlib.util.module_from_spec(specification)
         self._runtime = ctypes.CDLL(str(path))
         modules = map(Module, _embedded_ptx(installed))
-        self.kernels = {name: module for module in modules for name in module.headers}
-        DEVICE.connect(self._runtime, cache(lambda name: assemble(self.kernels[name], name)))
+        self._modules = {name: module for module in modules for name in module.entries}
+        self.assembled = {}
+        DEVICE.connect(self._runtime, self._kernel)
+
+    def _kernel(self, name):
+        if name not in self.assembled:
+            self.assembled[name] = assemble(self._modules[name], name)
+        return self.assembled[name]
 
     @contextmanager
     def failing(self, message):
@@ -85,36 +89,13 @@ class Library:
     @contextmanager
     def as_installed(self):
         """backends/cuda.py finds this library, and a GPU."""
-        with (
-            mock.patch.object(native, "import_library", return_value=self.module),
-            mock.patch.multiple(torch.cuda, is_available=lambda: True, device=mock.MagicMock()),
-            mock.patch.object(torch.version, "hip", None),
-        ):
+        with mock.patch.object(native, "import_library", return_value=self.module), gpu_in_sight():
             yield
 
 
 library = cache(Library)
 
 
-@cache
-def _loaded(functor, dtype, load=cuda.load):
-    enter = leave = current_stream = lambda index: 0
-    with (
-        library().as_installed(),
-        mock.patch.object(private, "cuda_calls", return_value=(enter, leave, current_stream)),
-    ):
-        return DEVICE.serving(load(torch.device("cuda", 0), functor, dtype))
-
-
-@contextmanager
 def interpreting():
     """Within this, the backend takes CPU tensors."""
-
-    def load(device, functor, dtype, load=cuda.load):
-        return _loaded(functor, dtype) if device.type == "cpu" else load(device, functor, dtype)
-
-    with mock.patch.object(cuda, "load", load):
-        try:
-            yield
-        finally:
-            backends.forget_choices()
+    return taking_cpu_tensors(cuda, lambda: library().as_installed())

@@ -1,4 +1,5 @@
-// Stands in for the CUDA runtime, so that the objects of the CUDA library launch on the interpreter.
+// Stands in for the CUDA runtime, so that the objects of the CUDA library launch on the
+// interpreter.
 #include <cstddef>
 #include <map>
 

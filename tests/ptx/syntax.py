@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 _IGNORED = re.compile(r"//.*|\.(?:loc|file)\s.*")  # These end with their line, not with a `;`.
 _FUNCTION = re.compile(
-    r"\.(?:entry|func)\s*(?:\((?P<results>[^)]*)\))?\s*(?P<name>[\w$]+)\s*"
+    r"\.(?P<kind>entry|func)\s*(?:\((?P<results>[^)]*)\))?\s*(?P<name>[\w$]+)\s*"
     r"\((?P<parameters>[^)]*)\)(?P<directives>[^{;]*)\{"
 )
 _MODULE_VARIABLE = re.compile(r"\.(?:global|const|shared)\s+\.[^;(),]*(?:=[^;]*)?;")
@@ -52,12 +52,13 @@ class Module:
 
     def __init__(self, text):
         self._text = _IGNORED.sub("", text)
-        self.headers = {match["name"]: match for match in _FUNCTION.finditer(self._text)}
+        self._headers = {match["name"]: match for match in _FUNCTION.finditer(self._text)}
+        self.entries = [name for name, match in self._headers.items() if match["kind"] == "entry"]
         variables = map(Variable.parse, _MODULE_VARIABLE.findall(self._text))
         self.variables = {variable.name: variable for variable in variables}
 
     def function(self, name):
-        if not (header := self.headers.get(name)):
+        if not (header := self._headers.get(name)):
             raise Unsupported(f"a call of {name}, which the module does not define")
         results, parameters = (
             [Variable.parse(each) for each in (header[part] or "").split(",") if each.strip()]

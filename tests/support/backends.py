@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
-from ptx import cuda_backend
+from ptx import cuda_backend, triton_backend
 from ptx.build import Missing
 
 import fourier_act as fa
@@ -22,6 +22,8 @@ from fourier_act.contract.formulas import plain
 from fourier_act.contract.private import transforming
 
 HAS_GPU = torch.cuda.is_available()
+# Without a GPU, Triton's kernels run in its own interpreter, or compiled, on the PTX interpreter.
+TRITON_ON_PTX = not HAS_GPU and os.environ.get("TRITON_INTERPRET") == "0"
 
 
 class Target(NamedTuple):
@@ -34,12 +36,12 @@ class Target(NamedTuple):
 
     @property
     def interpreted(self):
-        """Whether kernels run in Triton's interpreter, where each call costs milliseconds."""
+        """Whether it is Triton with no GPU, where a call or its compilation takes long."""
         return self.name == "triton" and not HAS_GPU
 
     @property
     def simulated(self):
-        """Whether it is a GPU backend on the CPU, where each element costs about a microsecond."""
+        """Whether it is a GPU backend on the CPU, where each element takes long."""
         return self.name in ("triton", "cuda") and not HAS_GPU
 
     def __str__(self):
@@ -64,15 +66,25 @@ def each_set_of_kernels():
 
 
 @contextmanager
+def loaded(target):
+    """Makes the backend ready for tensors on `target.device`."""
+    with ExitStack() as stack:
+        with required(target):
+            if target.name == "cuda":
+                if not HAS_GPU:
+                    stack.enter_context(cuda_backend.interpreting())
+                stack.enter_context(_users_definitions_skipped())
+            elif target.name == "triton" and TRITON_ON_PTX:
+                stack.enter_context(triton_backend.interpreting())
+            backends.load(target.name, torch.empty(0, device=target.device).device)
+        yield
+
+
+@contextmanager
 def running_on(target):
     target = Target(target) if isinstance(target, str) else target
     with ExitStack() as stack:
-        if target.name == "cuda" and not HAS_GPU:
-            stack.enter_context(cuda_backend.interpreting())
-        if target.name == "cuda":
-            stack.enter_context(_users_definitions_skipped())
-        with required(target):
-            backends.load(target.name, torch.empty(0, device=target.device).device)
+        stack.enter_context(loaded(target))
         stack.enter_context(fa.use_backend(target.name))
         stack.enter_context(forgetting_calls())
         if target.instruction_set:

@@ -48,7 +48,8 @@ template <int Count, auto choose = worst_of_same_sign, class Function>
 void define_approximation(Operations& all, const std::string& name, Function) {
   all.define(name, [](Step& step) {
     map_numbers<Float32, Count>(step, [&](auto... x) {
-      return choose(Function{}(x...), errs_above((u64(std::bit_cast<u32>(x)) + ...), step.error_seed));
+      return choose(Function{}(x...),
+                    errs_above((u64(std::bit_cast<u32>(x)) + ...), step.error_seed));
     });
   });
 }
@@ -80,15 +81,12 @@ void define_on_high_words(Operations& all, const std::string& name, Function) {
 
 inline void define_approximations(Operations& all) {
   define_approximation<1>(all, "rcp.approx.f32", [](double x) { return within_ulps(1 / x, 1); });
-  define_approximation<2>(all, "div.approx.f32", [](double a, double b) {
-    return quotient_bound(a, b);
-  });
-  define_approximation<2>(all, "div.full.f32", [](double a, double b) {
-    return within_ulps(a / b, 2);
-  });
-  define_approximation<1>(all, "sqrt.approx.f32", [](double x) {
-    return within_ratio(std::sqrt(x), 0x1p-23);
-  });
+  define_approximation<2>(all, "div.approx.f32",
+                          [](double a, double b) { return quotient_bound(a, b); });
+  define_approximation<2>(all, "div.full.f32",
+                          [](double a, double b) { return within_ulps(a / b, 2); });
+  define_approximation<1>(all, "sqrt.approx.f32",
+                          [](double x) { return within_ratio(std::sqrt(x), 0x1p-23); });
   define_approximation<1>(all, "rsqrt.approx.f32", [](double x) {
     return within_ratio(1 / std::sqrt(x), std::exp2(-22.9));
   });
@@ -101,12 +99,10 @@ inline void define_approximations(Operations& all) {
   define_approximation<1, worst>(all, "lg2.approx.f32", [](double x) {
     return x > 0.5 && x < 2 ? Bound{std::log2(x), 0x1p-22} : within_ratio(std::log2(x), 0x1p-22);
   });
-  define_approximation<1, worst>(all, "sin.approx.f32", [](double x) {
-    return sine_bound(std::sin(x), x);
-  });
-  define_approximation<1, worst>(all, "cos.approx.f32", [](double x) {
-    return sine_bound(std::cos(x), x);
-  });
+  define_approximation<1, worst>(all, "sin.approx.f32",
+                                 [](double x) { return sine_bound(std::sin(x), x); });
+  define_approximation<1, worst>(all, "cos.approx.f32",
+                                 [](double x) { return sine_bound(std::cos(x), x); });
   define_on_high_words(all, "rcp.approx.f64", [](double x) { return 1 / x; });
   define_on_high_words(all, "rsqrt.approx.f64", [](double x) { return 1 / std::sqrt(x); });
 }

@@ -75,7 +75,8 @@ void load_matrices(Step& step) {
   for (int matrix = 0; matrix < step.instruction.output_count; ++matrix) {
     for_lanes(kAllLanes, [&](int lane) {
       for (int half : {0, 1}) {
-        const Data data = step.memory.shared.load(matrix_element<Transposed>(step, matrix, lane, half));
+        const Data data =
+            step.memory.shared.load(matrix_element<Transposed>(step, matrix, lane, half));
         values[matrix][lane] |= u32(data.bytes[1] << 8 | data.bytes[0]) << 16 * half;
         if (data.undefined) undefined[matrix] |= Mask(1) << lane;
       }

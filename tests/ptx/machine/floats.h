@@ -13,8 +13,10 @@ struct Extreme {
     if (XorSign) a = std::fabs(a), b = std::fabs(b);
     const bool a_is_less = a < b || (a == b && std::signbit(a));
     Number result = a_is_less != Max ? a : b;
-    if (a != a) result = NanWins ? a : b;
-    else if (b != b) result = NanWins ? b : a;
+    if (a != a)
+      result = NanWins ? a : b;
+    else if (b != b)
+      result = NanWins ? b : a;
     return XorSign ? std::copysign(result, sign) : result;
   }
 };
@@ -53,9 +55,11 @@ struct FloatOperations {
     const int relations = step.modifiers.relations;
     for (size_t half = 0; half < sizeof(Word) / sizeof(Bits); ++half) {
       step.output(half, each_lane([&](int lane) {
-        const auto input = [&](int i) { return format.decode(step.input<Word>(i, lane) >> 16 * half); };
-        return compare(input(0), input(1), relations);
-      }));
+                    const auto input = [&](int i) {
+                      return format.decode(step.input<Word>(i, lane) >> 16 * half);
+                    };
+                    return compare(input(0), input(1), relations);
+                  }));
     }
   }
 

@@ -82,8 +82,9 @@ void map_numbers(Step& step, Function function) {
   const Format format(step.modifiers);
   [&]<int... I>(std::integer_sequence<int, I...>) {
     step.output(0, each_lane([&](int lane) {
-      return format.encode(function(format.decode(step.input<typename Format::Bits>(I, lane))...));
-    }));
+                  return format.encode(
+                      function(format.decode(step.input<typename Format::Bits>(I, lane))...));
+                }));
   }(std::make_integer_sequence<int, Count>{});
 }
 
@@ -92,12 +93,13 @@ template <class Format, int Count, class Function>
 void map_pairs(Step& step, Function function) {
   const Format format(step.modifiers);
   [&]<int... I>(std::integer_sequence<int, I...>) {
-    step.output(0, each_lane([&](int lane) {
-      const auto half = [&](int shift) -> u32 {
-        return format.encode(function(format.decode(step.input<u32>(I, lane) >> shift)...));
-      };
-      return half(16) << 16 | half(0);
-    }));
+    step.output(
+        0, each_lane([&](int lane) {
+          const auto half = [&](int shift) -> u32 {
+            return format.encode(function(format.decode(step.input<u32>(I, lane) >> shift)...));
+          };
+          return half(16) << 16 | half(0);
+        }));
   }(std::make_integer_sequence<int, Count>{});
 }
 

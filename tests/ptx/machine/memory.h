@@ -84,7 +84,8 @@ class Memory {
   }
 
   LocalByte* local(const Access& access) {
-    access.check(access.is_within(0, launch_.local_bytes), "local memory is accessed out of bounds");
+    access.check(access.is_within(0, launch_.local_bytes),
+                 "local memory is accessed out of bounds");
     return &local_[access.thread * launch_.local_bytes + access.address];
   }
 

@@ -18,7 +18,8 @@ using s32 = int32_t;
 using s64 = int64_t;
 
 template <class T>
-using BitsOf = std::conditional_t<sizeof(T) == 8, u64, std::conditional_t<sizeof(T) == 4, u32, u16>>;
+using BitsOf =
+    std::conditional_t<sizeof(T) == 8, u64, std::conditional_t<sizeof(T) == 4, u32, u16>>;
 
 // The low bits of `value`, extended to 64 as `type` says.
 inline u64 extended(u64 value, Type type) {

@@ -46,7 +46,8 @@ inline void store(Step& step) {
       std::memcpy(data.bytes + i * size, &element, size);
       if (has(step.undefined_input(i + 1), lane)) data.undefined |= bits_of_element(i, size);
     }
-    step.memory.store(modifiers.space, access_at(step, 0, lane, modifiers.space, count * size), data);
+    step.memory.store(modifiers.space, access_at(step, 0, lane, modifiers.space, count * size),
+                      data);
   });
 }
 
