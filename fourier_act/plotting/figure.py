@@ -151,7 +151,7 @@ def _census(members: Sequence[Learned], drawn: int, total: int) -> str:
         text = first.path or "one activation"
     if total > len(members):
         some = f"{drawn} of " if drawn < total else ""
-        text += f", {some}{total:,} channels"
+        text += f", {some}{total:,} {'groups' if first.kind == 'RAF' else 'channels'}"
     return text
 
 

@@ -115,6 +115,7 @@ def _detached(module: nn.Module) -> nn.Module:
         # What depends on the whole row comes before the curve, and is no part of it.
         if isinstance(part, RationalActivation):
             part.input_scaling = False
+            part.channels = part.channels and part.groups  # One channel stands for its group.
         elif isinstance(part, Elementwise) and part.definition.centering:
             setattr(part, part.definition.centering, 0.0)
     return copy
@@ -123,7 +124,7 @@ def _detached(module: nn.Module) -> nn.Module:
 def _channels(module: nn.Module) -> int:
     if not isinstance(module, Activation):
         return max((each.numel() for each in module.parameters()), default=1)
-    own = getattr(module, "channels", None) or getattr(module, "groups", 1)
+    own = getattr(module, "channels", None) or 1
     return max([own, *map(_channels, module.children())])
 
 

@@ -78,7 +78,7 @@ def final_curves(groups: Sequence[Lines]) -> Figure:
         for curve in group.curves:
             axes.plot(x, _mean(curve, x), linewidth=1.3, alpha=0.8, **style)
         axes.lines[-1].set_label(literal(group.legend))
-    axes.legend(loc="upper left")
+    axes.legend()
     return figure
 
 

@@ -125,6 +125,15 @@ def test_of_many_channels_some_are_drawn_inside_the_range_of_all(build):
     assert changes.collections[0].get_paths()[0].vertices[:, 1].min() == pytest.approx(-3)
 
 
+def test_a_rational_in_groups_has_a_line_for_each_group():
+    grouped = nudged(fa.RationalActivation(groups=3, channels=12))
+    figure = fa.plot_curves(grouped, torch.ones(2, 12))
+    assert titles(figure) == ["RAF: one activation, 3 groups"]
+    x, drawn = lines(panels(figure)[0])
+    expected = grouped(torch.tensor(x).float()[:, None].repeat(1, 12))[:, ::4].detach().T
+    assert drawn == pytest.approx(expected.numpy(), abs=1e-5)
+
+
 class Snake(nn.Module):
     """As BigVGAN writes it, for inputs of shape (batch, channels, time)."""
 
