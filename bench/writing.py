@@ -37,7 +37,7 @@ def write(
             plots.draw(report, _caption(backend, caveats), folder / picture)
             parts.append(f"![{report.title}]({picture})")
         here = [each for each in report.targets if each.device in (None, machine.DEVICE.type)]
-        parts += [markdown(table) for table in (*report.tables, _targets(here)) if table.rows]
+        parts += [markdown(table) for table in (*report.tables, targets_table(here)) if table.rows]
         targets += [
             {"backend": backend, **_without_none(each._asdict()), "verdict": each.verdict()}
             for each in here
@@ -58,7 +58,7 @@ def _caption(backend: str, caveats: Sequence[str]) -> str:
     return "  ·  ".join([*words, facts["versions"], *["partial run"] * bool(caveats)])
 
 
-def _targets(targets: list[Target]) -> Table:
+def targets_table(targets: list[Target]) -> Table:
     rows = []
     for target in targets:
         bounds = (("at least", target.at_least), ("at most", target.at_most))

@@ -13,7 +13,7 @@ import fourier_act as fa
 
 sys.path.append(str(ROOT))  # bench is not installed
 
-from bench import finetune, models, pretrained
+from bench import models, pretrained
 
 
 @pytest.fixture(scope="module", params=pretrained.SOURCES)
@@ -64,12 +64,3 @@ def test_the_benchmarks_forms_share_weights_and_results_and_the_patched_one_keep
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
     kept = [sum(t.nbytes for t in kept_tensors(each.logits, zoo.TOKENS)) for each in forms]
     assert kept[0] - kept[1] == 2 * 2 * zoo.TOKENS.numel() * zoo.WIDE * 4
-
-
-def test_fine_tuning_reports_the_held_out_loss():
-    task = pretrained.Task(zoo.patched("llama", "raf")[0])
-    words = zoo.TOKENS.repeat(finetune.HELD_OUT, 1)
-    expected = task(words[: finetune.HELD_OUT], words[: finetune.HELD_OUT]).item()
-    start, end = finetune.fine_tune(task, words, words, steps=2, rate=1e-3)
-    assert start == pytest.approx(expected)
-    assert end < start

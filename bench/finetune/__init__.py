@@ -1,0 +1,1 @@
+"""What a residual curve is worth on a frozen pretrained model, beside biases and LoRA."""
