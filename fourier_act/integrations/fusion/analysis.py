@@ -276,9 +276,8 @@ def _variant(assumed: Assumptions, traced: Trace, requests: dict[Path, Request])
 def _mlp(activation: fx.Node, match: Match, request: Request) -> Mlp:
     call = activation.meta["call"]
     function = call.layer if call.inline else None
-    # Each trace has an object of its own for a function and its settings.
-    layer = function if call.inline and is_function(request.layer) else request.layer
-    mlp = match.shape(call.path, equivalent_of(layer, request.traits), function, **match.fields)
+    equivalent = equivalent_of(request.layer, request.traits)
+    mlp = match.shape(call.path, equivalent, function, **match.fields)
     return replace(mlp, recompute=request.recompute and bool(mlp.first and mlp.last))
 
 

@@ -26,8 +26,9 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _HARMLESS = FUNCTION_NAMES | {"nn", "functional", "chunk", "dropout"}
 _HARMLESS |= {"range", "len", "enumerate", "zip", "reversed"}
 _HARMLESS |= {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
-# Its feed-forward blocks mention a deprecated argument, and Ascend's kernel for the same formula.
+# Its feed-forward blocks mention a deprecated argument, and the same formulas on other devices.
 _HARMLESS_IN_DIFFUSERS = {"get", "deprecate", "is_torch_npu_available", "torch_npu", "npu_geglu"}
+_HARMLESS_IN_DIFFUSERS |= {"device", "type", "is_torch_version", "to", "dtype"}
 _ABSENT = object()
 
 
@@ -120,7 +121,7 @@ def _read_method(found: Assumptions, owner: nn.Module, path: Path, method: str) 
         return
     names = names_in(function)
     explained = _HARMLESS | _read_attributes(found, owner, path, names, {id(owner)})
-    if function.__module__.startswith("diffusers.models."):
+    if function.__module__ in ("diffusers.models.activations", "diffusers.models.attention"):
         explained |= _HARMLESS_IN_DIFFUSERS
     for name in sorted(names):
         value = function.__globals__.get(name, _ABSENT)

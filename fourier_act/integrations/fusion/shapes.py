@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fourier_act.contract import private
 from fourier_act.contract.clamp import Clamp
-from fourier_act.integrations.fusion.equivalents import Equivalent
+from fourier_act.integrations.fusion.equivalents import Equivalent, Known
 from fourier_act.integrations.inspection.projections import is_linear_convolution
 from fourier_act.integrations.inspection.tracing import Path
 from fourier_act.modules.base import parameter
@@ -74,6 +74,8 @@ class Mlp:
         is_hooked = isinstance(layer, nn.Module) and is_intercepted(layer)
         if self.equivalent is None or is_hooked or not is_ordinary(x):
             return layer
+        if is_a_call and isinstance(self.equivalent, Known):
+            return self.equivalent.ours
         return self.equivalent.in_place_of(layer)
 
     def projection(self, module: nn.Module, path: Path, x: Tensor) -> Any:

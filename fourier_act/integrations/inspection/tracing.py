@@ -160,7 +160,9 @@ class _Placeholder(fx.Proxy):
     @property
     def device(self) -> torch.device:
         """A guess, so that asking for it does not count as reading the value."""
-        self.tracer.exact = False  # type: ignore[attr-defined]
+        tracer: Any = self.tracer
+        # These ask only in order to get round a fault of PyTorch 1 on Apple's GPUs.
+        tracer.exact &= type(tracer.running[-1][0]).__module__ == "diffusers.models.activations"
         return torch.device("cpu")
 
     def _in_place(self, name: str, other: Any) -> Any:

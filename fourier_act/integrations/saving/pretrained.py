@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fourier_act.contract.op import COMPUTE_DTYPE
 from fourier_act.integrations.inspection.copies import quietly
 from fourier_act.integrations.inspection.residuals import Sharing
 from fourier_act.integrations.inspection.sites import Site, install, placement, site_at
@@ -27,7 +28,8 @@ class _Receiver(nn.Module):
         for name, tensor in like.items():
             child, dot, _ = name.partition(".")
             if not dot:
-                self.register_buffer(name, torch.zeros_like(tensor, device="cpu"))
+                dtype = COMPUTE_DTYPE.get(tensor.dtype, tensor.dtype)  # so that nothing is rounded
+                self.register_buffer(name, torch.zeros_like(tensor, device="cpu", dtype=dtype))
             elif not hasattr(self, child):
                 inside = [key for key in like if key.startswith(child + dot)]
                 self.add_module(child, _Receiver({k.partition(".")[2]: like[k] for k in inside}))
