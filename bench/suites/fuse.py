@@ -1,6 +1,7 @@
 """Snake as transformers writes it, before and after `fa.fuse`: alone, and in the DAC codec."""
 
 import copy
+from collections.abc import Callable
 from functools import partial
 
 import pytest
@@ -16,8 +17,8 @@ from bench.case import Case, Contender, elementwise, normal, ours, peers
 from bench.measure import Record, Settings, measure
 from bench.results import Outcome, Report, Table, Target, detailed, digits, megabytes, time_bars
 
-SECONDS, MODEL_SECONDS, FEWEST_ROUNDS = 1.0, 4.0, 5
-OURS, PEER = "fa.fuse", "Snake1d"
+SECONDS, MODEL_SECONDS, FEWEST_ROUNDS = 1.0, 4.0, 4
+OURS, PEER, FLOOR = "fa.fuse", "Snake1d", "No activation at all"
 # A batch, channels and time, as in the middle of the codec.
 SHAPE = (machine.BATCH, 192, 4 * machine.TOKENS)
 CLIPS, SAMPLES = (8, 16384) if machine.GPU else (1, 8192)
@@ -40,17 +41,24 @@ def build_snake(dtype: torch.dtype) -> Case:
     return elementwise(contenders, SHAPE, dtype)
 
 
+def _replaced(model: nn.Module, change: Callable[[nn.Module], nn.Module]) -> nn.Module:
+    """A copy with the same parameters, and each Snake changed."""
+    twin = copy.deepcopy(model, {id(each): each for each in model.parameters()})
+    for name, layer in list(twin.named_modules()):
+        if isinstance(layer, Snake1d):
+            twin.set_submodule(name, change(layer))
+    return twin
+
+
 def build_codec() -> Case:
     """The 44 kHz model's configuration, with 77M parameters."""
     plain = Reconstruction(DacModel(DacConfig())).to(machine.DEVICE).train()
-    fused = copy.deepcopy(plain, {id(each): each for each in plain.parameters()})
-    for name, layer in list(fused.named_modules()):
-        if isinstance(layer, Snake1d):
-            fused.set_submodule(name, fa.fuse(layer))
+    fused, linear = _replaced(plain, fa.fuse), _replaced(plain, lambda _: nn.Identity())
     optimizer = torch.optim.AdamW(plain.parameters(), lr=1e-6, fused=True)
     contenders = [
         Contender(PEER, plain, "same", optimizer=optimizer),
         Contender(OURS, fused, "same", fa.backend_for(machine.DEVICE), optimizer=optimizer),
+        Contender(FLOOR, linear, "less", optimizer=optimizer),
     ]
     audio, one = normal((CLIPS, 1, SAMPLES), torch.float32), torch.ones((), device=machine.DEVICE)
     return Case(

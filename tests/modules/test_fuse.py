@@ -211,6 +211,8 @@ class Doing(nn.Module):
         (Written("x.flatten()"), "another shape"),
         (Written("x.unsqueeze(0) * x.unsqueeze(-1)"), "different elements"),
         (Written("x * torch.ones(2, 3)"), r"shape \(2, 3\)"),
+        (nn.Sequential(*[nn.Tanhshrink()] * 30), "too long"),
+        (Written("x ** a"), "would not agree with its pow"),
         (Written("x > 0"), "its output is torch.bool"),
         (Written("(x, x)"), "does not return one tensor"),
         (Written(" + ".join(f"x * (a + {j})" for j in range(9))), "with 9 tensors"),

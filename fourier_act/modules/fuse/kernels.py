@@ -23,6 +23,7 @@ from fourier_act.ops.router import activate
 
 # Up to these sizes of x a new kernel must be accurate, and finite, wherever the original is.
 _ACCURATE_UP_TO, _FINITE_UP_TO = 16, 1e4
+_LONGEST = 1000
 
 
 class Kernel:
@@ -30,7 +31,7 @@ class Kernel:
 
     def __init__(self, program: Program) -> None:
         self.program, samples = program, Samples(program)
-        program.translate(samples.x, samples.columns, {})  # which names what it cannot take
+        program.recorded()  # which names an operator that it cannot take
         exact = samples.outcome(program.replay)
         formula = matching.built_in(program, samples, exact)
         if formula is None:
@@ -116,6 +117,14 @@ def _names(program: Program) -> str:
     return ", ".join(dict.fromkeys(step.name for step in program.needed().values()))
 
 
+def _written_out(program: Program) -> int:
+    """Its length as one expression, which doubles with each step that uses a result twice."""
+    lengths: dict[object, int] = {}
+    for index, (_, operands) in enumerate(program.recorded().steps):
+        lengths[str(index)] = 1 + sum(lengths.get(each, 1) for each in operands)
+    return max(lengths.values(), default=1)
+
+
 def _generated(program: Program) -> Formula:
     """Its numbers become constants, so that another value needs no new kernel."""
     columns = {f"p{j}": column for j, column in enumerate(program.columns())}
@@ -124,6 +133,8 @@ def _generated(program: Program) -> Formula:
             f"it combines its input with {len(columns)} tensors, and a kernel takes "
             f"{custom.MAX_LEARNABLE}"
         )
+    if _written_out(program) > _LONGEST:
+        raise CannotFuse("its formula is too long to differentiate symbolically")
     numbers = [each for each in program.numbers() if each not in (0, 1, 2) and math.isfinite(each)]
     constants = {f"c{j}": each for j, each in enumerate(numbers[: custom.MAX_CONSTANTS])}
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fourier_act.catalogue.definition import FUNCTORS, Argument, Definition
-from fourier_act.catalogue.recording import Recording, record
+from fourier_act.catalogue.recording import Recording
 from fourier_act.contract.arguments import checked_argument
 from fourier_act.modules.fuse.formulas import Formula, Source
 from fourier_act.modules.fuse.programs import Column, Program
@@ -93,12 +93,8 @@ def _likely(
 
 def _takes_every_branch(program: Program, samples: Samples) -> bool:
     """A branch that no sample takes might be anything."""
-    names = {column: f"p{column.column}" for column in samples.columns}
-    steps = record(
-        lambda make: program.translate(make("x"), {c: make(n) for c, n in names.items()}, {})
-    ).steps
+    steps = program.recorded().steps
     conditions = tuple(operands[0] for operation, operands in steps if operation == "where")
-    arguments = {"x": samples.x, **{name: samples.columns[c] for c, name in names.items()}}
-    return all(
-        mask.any() and not mask.all() for mask in Recording(steps, conditions).replay(arguments)
-    )
+    arguments = {"x": samples.x, **{str(key): each for key, each in samples.columns.items()}}
+    masks = Recording(steps, conditions).replay(arguments)
+    return all(mask.any() and not mask.all() for mask in masks)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fourier_act.catalogue.primitives import Value
+from fourier_act.catalogue.recording import Recording, record
 from fourier_act.modules.fuse.errors import CannotFuse
 from fourier_act.modules.fuse.operators import (
     ARITHMETIC,
@@ -93,10 +94,17 @@ class Program(NamedTuple):
                 values[result] = step.call(ARITHMETIC.get(step.name) or LOGIC[step.name], operands)
             except CannotFuse:
                 raise
-            except (AttributeError, TypeError, ValueError) as error:
+            except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
                 reason = f"it calls {step.name} with arguments that no kernel takes"
                 raise CannotFuse(reason) from error
         return as_number(values[self.result])
+
+    def recorded(self) -> Recording:
+        """The translation's primitives. Its arguments are "x", and each column as a string."""
+        columns = self.columns()
+        return record(
+            lambda make: self.translate(make("x"), {c: make(str(c)) for c in columns}, {})
+        )
 
 
 def _is_number(operand: object) -> bool:
