@@ -58,8 +58,8 @@ _SLOPES: dict[str, Callable[[Any], Any]] = {
 
 @cache
 def _function(name: str) -> Any:
-    members = {
-        "fdiff": lambda self, argindex=1: _SLOPES[name](self.args[0]),
+    members: dict[str, Any] = {
+        "fdiff": lambda self, *_: _SLOPES[name](self.args[0]),
         "_eval_evalf": lambda self, precision: None,
     }
     return type(name, (sympy.Function,), members)

@@ -246,15 +246,15 @@ def test_export_has_standard_operators(x, strict):
     torch.testing.assert_close(program.module()(x), Snake()(x))
 
 
+def test_fx_sees_the_originals_code():
+    assert fx.symbolic_trace(fa.fuse(Snake())).code == fx.symbolic_trace(Snake()).code
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_fx_and_torchscript(x):
+def test_torchscript(x):
     model = nn.Sequential(fa.fuse(Snake()))
-    assert fx.symbolic_trace(model[0]).code == fx.symbolic_trace(Snake()).code
-    for made in (
-        fx.symbolic_trace(model),
-        torch.jit.trace(model, x),
-        torch.jit.script(model),
-    ):
+    for made in (torch.jit.trace(model, x), torch.jit.script(model)):
         torch.testing.assert_close(made(x), Snake()(x))
 
 
