@@ -6,7 +6,7 @@ from torch import nn
 from fourier_act.modules.base import Activation
 from fourier_act.ops.distributed import full_value
 
-_REMEMBERED = "_remembered_start"
+REMEMBERED = "_remembered_start"
 
 
 def remember_start(module: nn.Module) -> None:
@@ -17,13 +17,13 @@ def remember_start(module: nn.Module) -> None:
     parameters = dict(module.named_parameters())
     if not any(each.is_meta for each in parameters.values()):
         values = {name: full_value(each.detach()).tolist() for name, each in parameters.items()}
-        vars(module)[_REMEMBERED] = values
+        vars(module)[REMEMBERED] = values
 
 
 @torch.no_grad()
 def return_to_start(module: nn.Module) -> bool:
     """Whether the start is known. Parts of the module whose start is not are left as they are."""
-    if remembered := vars(module).get(_REMEMBERED):
+    if remembered := vars(module).get(REMEMBERED):
         state = module.state_dict(keep_vars=True)
         if remembered.keys() <= state.keys():
             for name, values in remembered.items():

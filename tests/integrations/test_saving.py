@@ -17,6 +17,7 @@ from support.zoo import activations, as_if_trained, build, logits, patched
 from torch.testing import assert_close
 
 import fourier_act as fa
+from fourier_act.modules.start import return_to_start
 
 KEYS = [f"model.layers.{layer}.mlp.act_fn.coefficients" for layer in (0, 1)]
 
@@ -182,6 +183,20 @@ def test_a_swap_by_hand_after_a_plain_patch_is_saved(tmp_path):
     model.model.layers[1].mlp.act_fn = fa.Mish()
     model.save_pretrained(tmp_path)
     assert_same(type(model).from_pretrained(tmp_path), model, x)
+
+
+@pytest.mark.parametrize(("old", "name"), [(torch.nn.ELU, "raf"), (torch.nn.PReLU, "prelu")])
+def test_a_start_that_was_taken_from_the_old_activation_is_saved(tmp_path, old, name):
+    model, _ = build("llama")
+    model.model.layers[0].mlp.act_fn = old()
+    for each in model.model.layers[0].mlp.act_fn.parameters():
+        each.data += 1
+    fa.patch(model, name, share=False)
+    start = copy.deepcopy(model.model.layers[0].mlp.act_fn.state_dict())
+    as_if_trained(model).save_pretrained(tmp_path)
+    loaded = fa.from_pretrained(type(model), tmp_path).model.layers[0].mlp.act_fn
+    return_to_start(loaded)
+    assert_close(loaded.state_dict(), start)
 
 
 def test_a_config_that_is_saved_by_itself_has_the_record(tmp_path):

@@ -20,6 +20,7 @@ from fourier_act.modules.base import Activation
 from fourier_act.modules.fourier import FourierActivation, fourier_coefficients
 from fourier_act.modules.parameters import is_ours
 from fourier_act.modules.rational import TARGETS, VERSIONS, RationalActivation
+from fourier_act.modules.start import remember_start
 from fourier_act.ops.distributed import assign, full_value, ordinary_copy
 
 Function = Callable[[Tensor], Tensor]
@@ -151,6 +152,7 @@ def _continued_rational(
         if old.groups > 1:
             rows = rows.repeat_interleave(new.groups // old.groups, 0)
         assign(getattr(new, name), rows.tolist())
+    remember_start(new)
     return new, ", with the curve that it had"
 
 
@@ -164,6 +166,7 @@ def _fitted(name: str, options: dict[str, Any], curve: Any) -> nn.Module:
     numerator, denominator = fit_values(values, new.degrees, VERSIONS[new.version])
     assign(new.numerator, numerator)
     assign(new.denominator, denominator)
+    remember_start(new)
     return new
 
 
@@ -171,6 +174,7 @@ def _copy_slopes(old: nn.PReLU, new: Any) -> None:
     if not old.weight.is_meta:
         slopes = old.weight if old.weight.numel() in (1, new.weight.numel()) else old.weight.mean()
         assign(new.weight, slopes.tolist())
+        remember_start(new)
 
 
 def _mean_curve(layers: list[Any]) -> Function | None:

@@ -12,6 +12,7 @@ from fourier_act.integrations.inspection.traits import traits_of
 from fourier_act.modules.elementwise import Elementwise
 from fourier_act.modules.fourier import FourierActivation
 from fourier_act.modules.lookup import ENTRIES
+from fourier_act.modules.start import REMEMBERED
 
 CUSTOM = "custom"
 RESIDUAL = "residual"  # Not "fourier", which release 0.1 would build without its base.
@@ -47,7 +48,8 @@ def recipe_of(module: Any) -> dict[str, Any]:
     parameters = inspect.signature(type(module)).parameters
     arguments = {key: values[key] for key in parameters if key in values and key not in _NOT_SAVED}
     if not is_residual(module):
-        return {"name": name, "arguments": arguments}
+        start = {"start": values[REMEMBERED]} if REMEMBERED in values else {}
+        return {"name": name, "arguments": arguments, **start}
     base = recipe_of(module.base)
     if base["name"] == CUSTOM:
         base["repr"] = repr(module.base)
@@ -73,4 +75,7 @@ def build(recipe: dict[str, Any], old: Any) -> nn.Module:
         return copy.deepcopy(given)
     if name not in ENTRIES:
         raise ValueError(f"the saved activation must be one of {', '.join(ENTRIES)}, got {name!r}")
-    return ENTRIES[name].module(**recipe["arguments"])
+    module = ENTRIES[name].module(**recipe["arguments"])
+    if "start" in recipe:
+        vars(module)[REMEMBERED] = recipe["start"]
+    return module
