@@ -13,6 +13,7 @@ These raise `Fault`:
 
 - an access that is out of bounds or misaligned, or a store to an input;
 - a race in shared memory, or on a result or the workspace in global memory;
+- a load with .nc of what the same launch has stored;
 - a barrier, shuffle or other collective that some of its threads miss;
 - shared memory that is touched before its cp.async is waited for;
 - an undefined value that decides an address or a guard, or that is stored to global memory;

@@ -12,9 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from ptx import machine
 
-# The limits of an H100.
 MOST_BLOCKS = (2**31 - 1, 65535, 65535)
-MOST_SHARED_BYTES = 227 * 1024
+MOST_SHARED_BYTES = 48 * 1024  # for a kernel that has not asked the driver for more
 
 
 class Fault(AssertionError):
@@ -125,7 +124,7 @@ class Device:
             if (written := machine.library().bytes_written(*extent(result))) < result.nbytes:
                 raise Fault(f"only {written} of a result's {result.nbytes} bytes are written")
 
-    def connect(self, library, kernel_named):
+    def connect(self, library, kernel_named, most_shared=MOST_SHARED_BYTES):
         """Takes the launches of a library that includes launch.h."""
 
         @ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.POINTER(Request))
@@ -136,7 +135,8 @@ class Device:
                 sizes = [size for _, size in kernel.parameters]
                 arguments = map(ctypes.string_at, request.arguments[: len(sizes)], sizes)
                 self.record.streams.append(request.stream)
-                self.launch(kernel, request.grid, request.block, arguments, request.shared_bytes)
+                grid, block, shared_bytes = request.grid, request.block, request.shared_bytes
+                self.launch(kernel, grid, block, arguments, shared_bytes, most_shared)
             except BaseException as failure:  # It cannot pass through C.
                 self._failure = failure
             return self._failure is not None
@@ -145,11 +145,11 @@ class Device:
         address = ctypes.cast(launch, ctypes.c_void_p).value
         ctypes.c_void_p.in_dll(library, "launch_on_device").value = address
 
-    def launch(self, kernel, grid, block, arguments, shared_bytes=0):
+    def launch(self, kernel, grid, block, arguments, shared_bytes, most_shared=MOST_SHARED_BYTES):
         """`arguments` has the bytes of each parameter. This belongs within `call`."""
         grid, block, shared_bytes = tuple(grid), tuple(block), kernel.shared.size + shared_bytes
         fits = all(0 < size <= most for size, most in zip(grid, MOST_BLOCKS, strict=True))
-        fits &= math.prod(block) in kernel.thread_counts and shared_bytes <= MOST_SHARED_BYTES
+        fits &= math.prod(block) in kernel.thread_counts and shared_bytes <= most_shared
         if not fits:
             raise Fault(f"a bad launch: {grid} blocks of {block} with {shared_bytes} shared bytes")
         parameters = bytearray()

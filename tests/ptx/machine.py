@@ -11,7 +11,7 @@ FLAGS = [
     *("-march=native", "-ftree-vectorize", "-fvect-cost-model=dynamic"),
     *("-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
 ]
-MODIFIERS, MOST_OUTPUTS, MOST_INPUTS, MOST_OFFSETS = 11, 4, 6, 2
+MODIFIERS, MOST_OUTPUTS, MOST_INPUTS, MOST_OFFSETS = 12, 4, 6, 2
 INSTRUCTION_WORDS = MODIFIERS + 2 + (1 + MOST_OUTPUTS) + (1 + MOST_INPUTS) + MOST_OFFSETS
 
 

@@ -20,7 +20,7 @@ FLOAT_COMPARISON = rf"({ORDERED}u?|\.num|\.nan)"
 SHARED = r"\.shared(::cta)?"
 SPACE = rf"(\.global|\.local|\.const|\.param(::entry|::func)?|{SHARED})"
 # These steer caches, and change no result.
-HINT = r"\.(nc|ca|cg|cs|lu|cv|wb|wt|L1::(evict_(normal|first|last)|no_allocate)|L2::(64|128|256)B)"
+HINT = r"\.(ca|cg|cs|lu|cv|wb|wt|L1::(evict_(normal|first|last)|no_allocate)|L2::(64|128|256)B)"
 ELEMENTS = r"((\.v[24])?\.([bus](8|16|32)|f32)|(\.v2)?\.[busf]64)"
 MATRICES = rf"\.sync\.aligned\.m8n8\.x[124](\.trans)?{SHARED}\.b16"
 
@@ -55,7 +55,7 @@ FORMS = {
     r"cvt\.f(32|64)\.b?f16|cvt\.rn\.b?f16\.f(32|64)": "da",
     r"cvt\.rn\.b?f16x2\.f32": "daa",
     rf"cvta(\.to)?{SPACE}\.u64": "da",
-    rf"ld{SPACE}?({HINT})*{ELEMENTS}": "D[",
+    rf"ld(\.global({HINT})?\.nc|{SPACE})?({HINT})*{ELEMENTS}": "D[",
     rf"st{SPACE}?({HINT})*{ELEMENTS}": "[A",
     rf"cp\.async\.c[ag]{SHARED}\.global({HINT})?": "[[aa?",
     r"cp\.async\.(commit_group|wait_all)|exit": "",
@@ -106,7 +106,8 @@ def decode(text):
     described = [field for each in types[:2] for field in (int(each[1:]), each[0] == "s")]
     space = SPACES.get(take(SPACES), 0)
     rounding = take([*ROUNDINGS, *(f"{each}i" for each in ROUNDINGS)])
-    arithmetic = ROUNDINGS.get(rounding[:2], 0), "i" in rounding, take(["ftz"]), take(["sat"])
+    modes = ROUNDINGS.get(rounding[:2], 0), "i" in rounding
+    flush, saturate, non_coherent = (bool(take([flag])) for flag in ("ftz", "sat", "nc"))
     relations = RELATIONS[take(RELATIONS)] if name == "setp" else 0
     length = int(take(["v2", "v4", "x1", "x2", "x4"])[1:] or 1)
     reads_carry, writes_carry = name in CARRYING.values(), bool(take(["cc"]))
@@ -118,7 +119,6 @@ def decode(text):
     elif name in ("ld", "st", "ldmatrix", "stmatrix"):
         words = [word for word in words if word == "trans"]
     operation = machine.operations()[".".join([name, *words])]
-    rounding, *flags = arithmetic
-    modifiers = operation, *described, space, rounding, *map(bool, flags), relations
+    modifiers = operation, *described, space, *modes, flush, saturate, relations, non_coherent
     lengths = (2, 4) if name.endswith("pack") else (length,)
     return Opcode(name, modifiers, operands, lengths, reads_carry, writes_carry)

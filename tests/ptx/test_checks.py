@@ -78,6 +78,7 @@ PLANTED = {
         "@%p0 ld.global.b32 %r0, [%d0];",
         "a global load after a store",
     ),
+    "a stale cache": ("ld.global<|.nc>.b32 %r0, [%to];", "a non-coherent load"),
     "a barrier in a branch": (f"{FIRST_WARP} <|@%p0> bar.sync 0;", "misses a barrier"),
     "a lane leaves before a barrier": (
         f"{FIRST_LANE} <|@%p0 ret;> bar.sync 0;",
@@ -176,7 +177,7 @@ def test_shared_memory_of_the_size_that_the_launch_chooses():
 
 
 @pytest.mark.parametrize(
-    "launch", [{"threads": 65}, {"blocks": 0}, {"shared_bytes": 2**18}], ids=str
+    "launch", [{"threads": 65}, {"blocks": 0}, {"shared_bytes": 47 * 1024 + 1}], ids=str
 )
 def test_a_launch_that_a_gpu_would_refuse(launch):
     with pytest.raises(Fault, match="a bad launch"):

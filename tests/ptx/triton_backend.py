@@ -19,6 +19,7 @@ from ptx.loading import taking_cpu_tensors
 from ptx.syntax import Module
 
 CAPABILITY = 9, 0
+MOST_SHARED_BYTES = 227 * 1024  # as driver.cpp says. Triton asks for all of it.
 
 
 @cache
@@ -34,7 +35,7 @@ def _driver_folder():
     source, arguments = build.HERE / "driver.cpp", ["-Wl,-soname,libcuda.so.1"]
     inputs = [source, build.HERE / "launch.h"]
     path = build.shared_library("libcuda.so.1", [*arguments, source], inputs)
-    DEVICE.connect(ctypes.CDLL(str(path)), _kernel_of)
+    DEVICE.connect(ctypes.CDLL(str(path)), _kernel_of, MOST_SHARED_BYTES)
     return path.parent
 
 

@@ -7,6 +7,7 @@ namespace ptx {
 struct Access {
   uint64_t address;
   int size, thread;
+  bool non_coherent = false;  // ld.global.nc, whose cache does not see this launch's stores
 
   void check(bool holds, const char* fault) const {
     if (!holds) throw Fault{fault, thread};

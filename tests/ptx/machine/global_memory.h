@@ -21,6 +21,8 @@ class GlobalMemory {
     for (int i = 0; writable && i < access.size; ++i) {
       const Stamp write = last_write(access.address + i);
       access.check(order.is_before(write, access.thread), "a race: a global load after a store");
+      access.check(!access.non_coherent || !order.in_this_launch(write.time),
+                   "a non-coherent load of what this launch has stored");
       data.undefined |= uint32_t(!write.time) << i;
     }
     return data;

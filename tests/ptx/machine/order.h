@@ -29,12 +29,13 @@ class Order {
   }
 
   Stamp stamp(int thread) const { return {now_, thread}; }
+  bool in_this_launch(Time time) const { return time >= launch_start_; }
   bool in_this_block(Time time) const { return time >= block_start_; }
   bool since_last_barrier(Time time) const { return time >= last_barrier_; }
 
   // Whether the access is sure to be over before what `thread` does now.
   bool is_before(Stamp access, int thread) const {
-    if (!in_this_block(access.time)) return access.time < launch_start_;
+    if (!in_this_block(access.time)) return !in_this_launch(access.time);
     if (!since_last_barrier(access.time) || access.thread == thread) return true;
     return access.thread / kWarpSize == thread / kWarpSize &&
            access.time < met_[thread][access.thread % kWarpSize];

@@ -28,7 +28,7 @@ struct Modifiers {
   Type type, source_type;
   Space space;
   Rounding rounding;
-  int32_t to_integral, flush, saturate, relations;
+  int32_t to_integral, flush, saturate, relations, non_coherent;
 };
 
 // Every operand is a register, since constants have registers of their own.

@@ -21,7 +21,8 @@ inline void load(Step& step) {
   Lanes<u64> values[4] = {};
   Mask undefined[4] = {};
   for_lanes(step.active, [&](int lane) {
-    const Access access = access_at(step, 0, lane, modifiers.space, count * size);
+    Access access = access_at(step, 0, lane, modifiers.space, count * size);
+    access.non_coherent = modifiers.non_coherent;
     const Data data = step.memory.load(modifiers.space, access);
     for (int i = 0; i < count; ++i) {
       u64 element = 0;
