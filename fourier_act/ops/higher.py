@@ -51,13 +51,11 @@ class _Differentiable:
             return plain.gradients(op, x, table, up, seed, grad, wanted, self._value)
         if op.packed:
             return packed.joined_backward(self, op, x, table, seed, grad, wanted)
-        found = Gradients(
-            *_apply(x, table, up, grad, seed, (self.backend, op, Wanted(*wanted[:4])))
-        )
-        return found._replace(
-            dx_sums=plain.column_sums(found.dx) if wanted.dx_sums else None,
-            dup_sums=plain.column_sums(found.dup) if wanted.dup_sums else None,
-        )
+        call = self.backend, op, Wanted(*wanted[:4])
+        dx, dtable, dup, value = _apply(x, table, up, grad, seed, call)
+        dx_sums = plain.column_sums(dx) if wanted.dx_sums else None
+        dup_sums = plain.column_sums(dup) if wanted.dup_sums else None
+        return Gradients(dx, dtable, dup, value, dx_sums, dup_sums)
 
     def _value(self, op: Op, x: Tensor, table: Tensor) -> Tensor:
         """The functor alone."""
@@ -211,12 +209,11 @@ class _Chain:
 
 def _slope_of(coefficients: Tensor, omega: Tensor | float) -> Tensor:
     """The coefficients of the series' derivative. The transpose of this map is its negative."""
-    is_learned = isinstance(omega, Tensor)
     make = _kept_turn if dispatch.in_memory(coefficients) and not transforming() else _turn
-    harmonics, scale = coefficients.shape[-1] // 2, 1.0 if is_learned else omega
+    harmonics, scale = coefficients.shape[-1] // 2, 1.0 if isinstance(omega, Tensor) else omega
     sources, factors = make(harmonics, scale, coefficients.dtype, coefficients.device)
     slope = coefficients.index_select(-1, sources) * factors
-    return slope * omega if is_learned else slope
+    return slope * omega if isinstance(omega, Tensor) else slope
 
 
 def _turn(
