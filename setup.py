@@ -1,4 +1,4 @@
-"""Builds the native libraries, without torch. docs/install.md lists the settings."""
+"""Builds the native libraries, without torch. docs/reference.md lists the settings."""
 
 import importlib.util
 import sys

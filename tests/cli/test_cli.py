@@ -41,10 +41,10 @@ def test_no_command_shows_the_commands(capsys):
 def test_the_manual_has_every_option(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
-    manual = (DOCS / "cli.md").read_text(encoding="utf-8")
-    section = manual.partition(f"\n## {command}\n")[2].partition("\n## ")[0]
+    manual = (DOCS / "study.md").read_text(encoding="utf-8")
+    (row,) = re.findall(rf"^\| `{command}` \|.*", manual, re.MULTILINE)
     usage = capsys.readouterr().out.partition("\n\n")[0]
-    documented = re.findall(r"^\| `(--[a-z-]+)", section, re.MULTILINE)
+    documented = re.findall("--[a-z-]+", row)
     assert sorted(documented) == sorted(re.findall("--[a-z-]+", usage))
 
 

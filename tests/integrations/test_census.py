@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ from support.paths import ROOT
 import fourier_act as fa
 
 PAGE = ROOT / "docs/models.md"
-HEADER = "| Library | Architecture | What the plain patch does |\n|---|---|---|\n"
+HEADER = "| What the patch does | Library | Architectures |\n|---|---|---|\n"
 OUTCOMES = {
     "fused MLP": "Fuses the MLPs.",
     "fused gate": "Fuses the gates.",
@@ -39,12 +40,21 @@ def results(model, run):
     return output, torch.cat([each.flatten() for each in gradients])
 
 
-def row(library, name, report):
+def outcome_of(report):
     said = [each.outcome for each in report.replaced]
     outcome = " ".join(text for key, text in OUTCOMES.items() if any(key in each for each in said))
     if not said:
         outcome = f"Leaves `{report.left[0].found.partition('(')[0]}`: {report.left[0].outcome}."
-    return f"| {library} | {name} | {outcome or 'Makes each activation one kernel.'} |\n"
+    return outcome or "Makes each activation one kernel."
+
+
+def table(outcomes):
+    """From (outcome, library, name) triples, with a row for each outcome and library."""
+    groups = defaultdict(list)
+    for outcome, library, name in sorted(outcomes):
+        groups[outcome, library].append(f"`{name}`")
+    rows = (f"| {' | '.join(key)} | {', '.join(names)} |\n" for key, names in groups.items())
+    return HEADER + "".join(rows)
 
 
 @pytest.mark.slow
@@ -58,7 +68,7 @@ def test_outputs_gradients_bytes_kept_and_the_published_table(library, name):
     for found, expected in zip(results(model, run), results(original, run), strict=True):
         assert_close(found, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
 
-    (published,) = (each for each in PAGE.read_text("utf-8").splitlines() if f"| {name} |" in each)
+    (published,) = (each for each in PAGE.read_text("utf-8").splitlines() if f" `{name}`" in each)
     saved = kept_bytes(original, run) - kept_bytes(model, run)
     assert saved == 0 if "Leaves" in published else saved > 0
     assert bool(report.replaced) == (saved > 0)
@@ -69,6 +79,6 @@ def test_outputs_gradients_bytes_kept_and_the_published_table(library, name):
 
 
 if __name__ == "__main__":
-    rows = [row(*each, fa.patch(census.build(*each)[0])) for each in census.ARCHITECTURES]
+    found = [(outcome_of(fa.patch(census.build(*each)[0])), *each) for each in census.ARCHITECTURES]
     introduction = PAGE.read_text("utf-8").partition(HEADER)[0]
-    PAGE.write_text(introduction + HEADER + "".join(rows), "utf-8")
+    PAGE.write_text(introduction + table(found), "utf-8")

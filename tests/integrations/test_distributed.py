@@ -384,5 +384,4 @@ def check_a_curve_that_comes_after_ddp_or_fsdp_is_refused():
 
 
 def check_the_examples():
-    for heading in ("DDP", "FSDP2"):
-        run_page("distributed.md", only=heading)
+    run_page("distributed.md", only="FSDP2")

@@ -21,7 +21,6 @@ from support.blocks import (
     results,
     tokens,
 )
-from support.graphs import run_page
 from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -433,7 +432,3 @@ def test_bad_input(kind, activation):
         block(torch.ones(2, WIDE))
     with pytest.raises(ValueError, match="x must be on the block's device"):
         block(torch.ones(2, HIDDEN, device="meta"))
-
-
-def test_the_examples_run():
-    run_page("blocks.md")

@@ -358,4 +358,4 @@ def test_reduce_overhead_records_the_kernels_and_draws_fresh_masks(backend):
 @pytest.mark.slow
 @quiet_prototype
 def test_the_examples_run():
-    run_page("compiling.md", without="ONNX")
+    run_page("compiling.md", without="torch.export and ONNX")

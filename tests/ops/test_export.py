@@ -112,4 +112,4 @@ def test_onnx_holds_standard_operators_and_runs_in_onnxruntime(model, program):
 def test_the_onnx_example_runs(tmp_path, monkeypatch):
     pytest.importorskip("onnxruntime")
     monkeypatch.chdir(tmp_path)
-    run_page("compiling.md", only="ONNX")
+    run_page("compiling.md", only="torch.export and ONNX")

@@ -1,21 +1,10 @@
-"""The pages about the catalogue: their examples run, and their table is current."""
+"""The catalogue's table in the manual is current."""
 
-import re
 import runpy
 
-import pytest
 from support.paths import DOCS
 
 import fourier_act as fa
-
-
-@pytest.mark.parametrize("page", ["activations", "choosing", "configuration", "custom-activations"])
-def test_the_examples_run(page, monkeypatch):
-    monkeypatch.chdir(DOCS.parent)
-    text = (DOCS / f"{page}.md").read_text(encoding="utf-8")
-    examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    assert examples
-    exec("\n".join(examples), {"__name__": __name__})
 
 
 def test_the_table_is_current():

@@ -1,4 +1,4 @@
-"""What a call must give, and how far from that it may be: the bounds of docs/guarantees.md."""
+"""What a call must give, and how far from that it may be: the bounds of docs/reference.md."""
 
 from typing import NamedTuple
 

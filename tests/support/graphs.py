@@ -71,6 +71,6 @@ def run_page(page, only=None, without=None):
     introduction, *sections = re.split(r"^## ", text, flags=re.MULTILINE)
     headings = {section.partition("\n")[0]: section for section in sections}
     chosen = [headings[only]] if only else [v for k, v in headings.items() if k != without]
-    assert "```python" in "".join(chosen)
+    assert "```python" in "".join(chosen if only else [introduction, *chosen])
     examples = re.findall(r"```python\n(.*?)```", "".join([introduction, *chosen]), re.DOTALL)
     exec("\n".join(examples), {"__name__": "example"})
