@@ -3,18 +3,24 @@
 Usage: python required_only.py SCRIPT
 """
 
+import re
 import runpy
 import sys
+from ast import literal_eval
 from importlib import metadata
 from importlib.machinery import PathFinder
+from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 
-def required_by(name):
-    """The distributions that pip installs for this one, with no extras."""
-    found, pending = set(), [name]
+def installed_with_the_project():
+    """The distributions that `pip install .` brings."""
+    project = (Path(__file__).parents[2] / "pyproject.toml").read_text("utf-8")
+    # Python 3.10 has no tomllib.
+    listed = literal_eval(re.search(r"^dependencies = (.*?\])$", project, re.M | re.S)[1])
+    found, pending = {"fourier-act"}, [Requirement(each).name for each in listed]
     while pending:
         name = canonicalize_name(pending.pop())
         if name not in found:
@@ -43,5 +49,5 @@ def hide_all_but(distributions):
 
 if __name__ == "__main__":
     del sys.path[0]  # this folder
-    hide_all_but(required_by("fourier-act"))
+    hide_all_but(installed_with_the_project())
     runpy.run_path(sys.argv[1], run_name="__main__")
