@@ -280,10 +280,14 @@ class FsdpHooks:
         return self.state._post_forward(self.unit, (), output)
 
 
-def reduced_by_running_ddp() -> list[Tensor] | None:
-    """The parameters of the DDP whose forward is running. None if no such DDP can be seen."""
-    ddp = getattr(nn.parallel.DistributedDataParallel, "_active_ddp_module", None)
-    return getattr(ddp, "_module_parameters", None)
+# The submodule in which each of these wrappers holds the real one, and which state dicts leave out.
+WRAPPED = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def running_ddp() -> tuple[nn.Module, list[Tensor]] | None:
+    """The model of the DDP whose forward is running, and the parameters that it reduces."""
+    ddp: Any = getattr(nn.parallel.DistributedDataParallel, "_active_ddp_module", None)
+    return (ddp.module, ddp._module_parameters) if hasattr(ddp, "_module_parameters") else None
 
 
 def is_to_local(node: object) -> bool:

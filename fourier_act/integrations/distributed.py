@@ -189,10 +189,15 @@ class CheckFirstForward:
         self.handle = owner.register_forward_pre_hook(self)
 
     def __call__(self, owner: nn.Module, inputs: Any) -> None:
-        if torch.compiler.is_compiling():
-            return
-        known = private.reduced_by_running_ddp()
-        trained = {each for each in activation_parameters(owner) if each.requires_grad}
-        if known is not None and not trained <= set(known):
+        if _ddp_misses_a_curve():
             raise RuntimeError(_TOO_LATE)
-        self.handle.remove()
+        if not torch.compiler.is_compiling():
+            self.handle.remove()
+
+
+@private.constant_result
+def _ddp_misses_a_curve() -> bool:
+    if (running := private.running_ddp()) is None:
+        return False
+    model, reduced = running
+    return not {each for each in activation_parameters(model) if each.requires_grad} <= set(reduced)

@@ -58,7 +58,9 @@ def called(base: nn.Module, x: Tensor) -> Tensor:
     kind = type(base)
     is_torchs = kind.__module__ == "torch.nn.modules.activation" and not is_intercepted(base)
     spares_input = is_fusable(base) or (is_torchs and not getattr(base, "inplace", False))
-    value = base(x if spares_input else x.clone())
+    given = x if spares_input else x.clone()
+    # FSDP's mixed precision leaves all of a curve in float32, and PyTorch's PReLU takes one dtype.
+    value = base(given.to(base.weight.dtype) if isinstance(base, nn.PReLU) else given)
     if isinstance(x, Tensor) and not isinstance(value, Tensor):  # x may be a torch.fx proxy
         raise TypeError(f"base must return a tensor, got {type(value).__name__}")
     if isinstance(value, Tensor) and not value.is_nested and value.shape != x.shape:

@@ -171,12 +171,10 @@ def test_ddp_and_fsdp(private, tmp_path, monkeypatch):
     dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
         layer, seen = nn.Linear(2, 2), []
-        with layer.register_forward_pre_hook(
-            lambda *_: seen.append(private.reduced_by_running_ddp())
-        ):
+        with layer.register_forward_pre_hook(lambda *_: seen.append(private.running_ddp())):
             nn.parallel.DistributedDataParallel(layer)(x := torch.ones(2))
             layer(x)
-        assert [set(seen[0]), seen[1]] == [set(layer.parameters()), None]
+        assert [seen[0][0], set(seen[0][1]), seen[1]] == [layer, set(layer.parameters()), None]
 
         layer = nn.Linear(2, 2)
         assert not private.is_fsdp_managed(layer)

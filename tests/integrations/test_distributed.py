@@ -379,8 +379,18 @@ def check_a_curve_that_comes_after_ddp_or_fsdp_is_refused():
         torch.testing.assert_close(wrapped(x), expected)
     wrapped = nn.parallel.DistributedDataParallel(inner := mlp())
     fa.patch(inner, "fourier")
-    with pytest.raises(RuntimeError, match="patch the model first"):
-        wrapped(x)
+    for call in (torch.compile(wrapped, backend="eager"), wrapped):
+        with pytest.raises(RuntimeError, match="patch the model first"):
+            call(x)
+
+
+def check_a_sharded_curve_is_recorded_as_itself():
+    from fourier_act.integrations.saving.recipes import recipe_of
+
+    model = Network(curve := fa.FourierActivation(base="gelu"))
+    expected = recipe_of(curve)
+    sharded(model)
+    assert recipe_of(curve) == expected
 
 
 def check_the_examples():

@@ -1,6 +1,7 @@
 """Code around a fused MLP sees what it would have seen, also where no trace has been."""
 
 import copy
+from collections import defaultdict, deque
 from functools import partial
 from types import SimpleNamespace
 
@@ -388,6 +389,53 @@ def test_under_autocast(twins):
             y = each(X)
         found.append([y, *torch.autograd.grad(y.float().sum(), list(each.parameters()))])
     assert_close(*found, rtol=0.02, atol=0.02)
+
+
+class TakesAFlag(Mlp):
+    def forward(self, x, skip):
+        y = self.fc2(self.act(self.fc1(x)))
+        return y + x if skip is True else y
+
+
+def test_an_argument_that_is_no_tensor(twins):
+    model, fused = twins(TakesAFlag)
+    assert_close(outcome(fused, skip=True), outcome(model, skip=True))
+
+
+class AfterAFrozenEncoder(Mlp):
+    def __init__(self):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 1).eval()
+
+    def forward(self, x):
+        with torch.no_grad():
+            x = self.encoder(x[None], src_key_padding_mask=torch.arange(6)[None] > 3)
+        return self.fc2(self.act(self.fc1(x.sum(1))))
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_an_encoder_keeps_its_fast_path(twins):
+    model, fused = twins(AfterAFrozenEncoder)
+    assert_close(fused(X), model(X))
+
+
+HISTORY = {"all": []}
+
+
+def test_patching_stores_nothing_in_what_the_code_logs_to():
+    class Logs(Mlp):
+        def forward(self, x):
+            hidden = self.act(self.fc1(x))
+            for log in (self.lists["mean"], self.recent, self.options.values, HISTORY["all"]):
+                log.append(hidden.mean())
+            self.options.probe += 1
+            return self.fc2(hidden)
+
+    model = Logs()
+    model.lists, model.recent, model.options.values = defaultdict(list), deque(maxlen=9), []
+    fa.patch(model, "mish")
+    assert not any([model.lists, model.recent, *vars(model.options).values(), HISTORY["all"]])
 
 
 class ReversesLater(Mlp):

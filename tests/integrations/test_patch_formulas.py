@@ -65,12 +65,21 @@ def test_a_formula_that_is_written_out_is_fused_and_replaced_whole(formula, func
     fa.patch(fused)
     assert checked_op(model, fused).functor == functor
     assert hidden_tensors(fused) == 1 < hidden_tensors(model)
+    assert_close(torch.fx.symbolic_trace(fused)(X), model(X))
     model.beta = fused.beta = 0.5
     assert_close(outcome(fused), outcome(model))
     fa.patch(fused, "fourier", residual=True)
     assert_close(fused(X), model(X))
     fa.patch(fused, "elu")
     assert_close(fused(X), model.fc2(F.elu(model.fc1(X))))
+
+
+def test_a_piece_of_a_formula_can_still_be_replaced_as_the_first_release_did():
+    model = mlp_with(lambda self, x: x * torch.sigmoid(x))
+    model.fused_activation = nn.Sigmoid()
+    fa.patch(model, "fourier", targets="fused_activation")
+    assert_close(model(X), model.fc2(model.fc1(X) * model.fused_activation(model.fc1(X))))
+    assert "fused_activation.coefficients" in model.state_dict()
 
 
 def test_arithmetic_around_a_function_is_no_part_of_it():

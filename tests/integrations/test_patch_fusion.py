@@ -514,6 +514,54 @@ def test_a_function_call_behind_a_branch_is_reported():
         fa.patch(Chooses(), "raf")
 
 
+class Autoencoder(Functional):
+    def encode(self, x):
+        return F.relu(self.fc1(x))
+
+    def forward(self, x):
+        return self.fc2(self.encode(x))
+
+
+def test_a_function_call_that_another_method_makes_too_is_reported():
+    with pytest.raises(ValueError, match="that encode makes too"):
+        fa.patch(Autoencoder(), "raf")
+
+
+def test_a_method_may_have_the_name_of_one_of_our_blocks():
+    class Named(Functional):
+        def feed_forward(self, x):
+            return x
+
+        def forward(self, x):
+            return self.feed_forward(self.fc2(F.gelu(self.fc1(x))))
+
+    model = Named()
+    assert "in a fused MLP" in str(fa.patch(model, "mish"))
+    assert_close(model(X), model.fc2(F.mish(model.fc1(X))))
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda: [nn.BatchNorm1d(3), nn.ReLU(inplace=True), nn.Dropout()],
+        lambda: [nn.LayerNorm(6), nn.SiLU(inplace=True)],
+        lambda: [nn.Sequential(nn.GELU(), nn.Dropout())],
+        lambda: [ACT2FN["gelu_pytorch_tanh"]],
+    ],
+)
+def test_what_the_first_release_fused_is_fused_also_in_a_copy(between):
+    layers = nn.Linear(4, 6), *between(), nn.Linear(6, 4)
+    model, fused, _ = twins(nn.Sequential(*layers).double().eval())
+    with kernel_calls() as calls:
+        assert_close(outcome(copy.deepcopy(fused)), outcome(model))
+    assert calls[-1].value is not None
+
+
+def test_a_convolution_of_one_dimension_gives_a_contiguous_result():
+    model, fused, _ = twins(nn.Sequential(nn.Conv1d(4, 8, 1), nn.GELU(), nn.Conv1d(8, 4, 1)))
+    assert_close(fused(X.float().mT), model(X.float().mT), check_stride=True)
+
+
 def test_each_shape_that_the_first_release_pickled_opens_fused():
     stored = torch.load(DATA / "models-0.1/pickled.pt", weights_only=False)
     for model, expected in zip(stored["models"], stored["outputs"], strict=True):

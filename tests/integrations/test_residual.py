@@ -10,6 +10,9 @@ import transformers
 from support import census, zoo
 from support.zoo import as_if_trained, build, logits, patched
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    apply_activation_checkpointing,
+)
 from torch.testing import assert_close
 
 import fourier_act as fa
@@ -154,3 +157,40 @@ def test_an_adapter_brings_them_back_too(tmp_path, kind, order):
     merged = loaded.merge_and_unload()
     assert len(fa.activation_parameters(merged)) == (1 if kind == "shared" else 2)
     assert_close(logits(merged, x), logits(model, x), rtol=1e-4, atol=1e-4)
+
+
+def test_a_place_that_is_patched_later_starts_at_zero():
+    fa.patch(model := Bases(), "fourier", residual=True, targets=["1", "3"])
+    expected = as_if_trained(model)(X)
+    fa.patch(model, "fourier", residual=True)
+    assert_close(model(X), expected)
+    assert len(series_of(model)) == 2
+
+
+def test_a_base_that_the_model_shares_stays_shared():
+    model = Bases()
+    model[9] = model[7]
+    fa.patch(model, "fourier", share=False, residual=True)
+    assert model[7].base is model[9].base
+    assert len(series_of(model)) == 5
+
+
+@pytest.mark.parametrize("residual", [False, True])
+def test_targets_leave_the_curve_that_they_shared_with_others(residual):
+    fa.patch(model := Bases(), "fourier", residual=residual)
+    fa.patch(model, "fourier", share=False, residual=residual, targets=["3", "5"])
+    assert len(series_of(model)) == 3
+
+
+@pytest.mark.parametrize("wrapped", [1, 2])
+def test_a_folder_of_layers_in_checkpoint_wrappers(tmp_path, wrapped):
+    model, x = on_two_bases()
+    layers = list(model.model.layers)[:wrapped]
+    apply_activation_checkpointing(model, check_fn=lambda layer: layer in layers)
+    model.save_pretrained(tmp_path)
+    assert_close(logits(fa.from_pretrained(type(model), tmp_path), x), logits(model, x))
+
+
+def test_a_base_with_float32_parameters_takes_16_bit_input():
+    curve = fa.FourierActivation(base=nn.PReLU())  # as under FSDP's mixed precision
+    assert_close(curve(X.bfloat16()), F.leaky_relu(X.bfloat16(), 0.25))

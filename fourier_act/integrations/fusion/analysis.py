@@ -1,5 +1,6 @@
 """Works out the fusion of one method, from its traces."""
 
+import inspect
 import operator
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,7 @@ from fourier_act.integrations.fusion.shapes import (
     PackedMlp,
     PlainMlp,
 )
+from fourier_act.integrations.inspection.copies import unfused
 from fourier_act.integrations.inspection.projections import calls_linear, is_dense, mixing_of
 from fourier_act.integrations.inspection.roles import ATTENTION, source_of
 from fourier_act.integrations.inspection.sites import method_with_calls
@@ -27,7 +29,9 @@ from fourier_act.integrations.inspection.tracing import (
     Trace,
     call_of,
     flags_in_a_trace,
+    layer_of,
     methods_using,
+    names_in,
     trace,
 )
 from fourier_act.integrations.inspection.traits import (
@@ -37,6 +41,7 @@ from fourier_act.integrations.inspection.traits import (
     name_of,
     traits_of,
 )
+from fourier_act.modules import mlp as blocks
 from fourier_act.modules.elementwise import WithBuiltin
 from fourier_act.modules.layers import is_fusable, is_intercepted
 from fourier_act.modules.parallel import suits_any_shard
@@ -44,7 +49,7 @@ from fourier_act.modules.parameters import is_ours
 
 # PyTorch keeps only their output, which the next projection needs anyway.
 KEEP_THEIR_OUTPUT = ("relu", "tanh", "sigmoid")
-_BLOCKS = ("feed_forward", "gated_feed_forward", "packed_feed_forward")
+_BLOCKS = (blocks.feed_forward, blocks.gated_feed_forward, blocks.packed_feed_forward)
 
 
 class Request(NamedTuple):
@@ -83,6 +88,7 @@ class Fusion:
 
     variants: tuple[Variant, ...] = ()  # With none that suits, the method's own code runs.
     mlps: tuple[Mlp, ...] = ()
+    rebuilds: bool = False  # whether that code runs under `Rebuilding`
     sources: Sources = field(default_factory=dict)
     optional: bool = False  # whether the model's own code is as good for a small inference
     dropping: tuple[Path, ...] = ()  # the submodules that may drop values in an MLP
@@ -96,7 +102,12 @@ class Fusion:
 
 def calls_a_block(module: nn.Module) -> bool:
     """Whether its own code is fused already, as that of fa.FeedForward is."""
-    return bool(methods_using(module, *_BLOCKS))
+    for method in methods_using(module, *map(name_of, _BLOCKS)):
+        function = inspect.unwrap(getattr(unfused(type(module)), method))
+        mentioned = map(function.__globals__.get, names_in(function))
+        if any(each is ours for each in mentioned for ours in (blocks, *_BLOCKS)):
+            return True
+    return False
 
 
 def fusion_for(
@@ -117,7 +128,9 @@ def fusion_for(
     requests = {path: each for traced in traces for path, each in requests_in(traced).items()}
     variants = [_variant(assumed, traced, requests) for assumed, traced in exact]
     mlps = [mlp for each in variants if each for mlp in each.mlps]
-    if not exact:
+    # Under a function mode PyTorch's encoder leaves its fast path, which gives zeros for padding.
+    may_rebuild = not any(isinstance(each, nn.TransformerEncoder) for each in module.modules())
+    if may_rebuild and not exact:
         mlps = _rebuilt_mlps(traces[0], requests)
     mlps = [mlp for mlp in mlps if not isinstance(mlp, LoneActivation)]
 
@@ -133,6 +146,7 @@ def fusion_for(
         replaced_calls=inline_calls(traces[0]) if is_replaced else (),
         variants=tuple(each for each in variants if each and (mlps or is_replaced)),
         mlps=tuple(dict.fromkeys(mlps)),
+        rebuilds=may_rebuild and bool(mlps),
         sources=sources,
         optional=not (is_replaced or sources)
         and all(_is_as_fast_unfused(requests[mlp.act]) for mlp in mlps),
@@ -198,8 +212,8 @@ def _holders_of_split_mlps(
 
 def _may_be_part_of_an_mlp(layer: nn.Module) -> bool:
     return (
-        any(map(mixing_of, layer.children()))
-        and not (mixing_of(layer) or is_ours(layer) or is_intercepted(layer))
+        any(mixing_of(each) or traits_of(each) for each in layer.children())
+        and not (mixing_of(layer) or traits_of(layer) or is_intercepted(layer))
         and not ATTENTION.search(type(layer).__name__.lower())
         and not calls_a_block(layer)
     )
@@ -229,10 +243,18 @@ def _matches(traced: Trace, requests: dict[Path, Request]) -> dict[fx.Node, Matc
         if not (request and (match := mlp_around(node, taken)) and _saves(match, request)):
             continue
         # With no projection before it, a change in place could be meant for other code.
-        if match.nodes[0] is not node or not request.traits.inplace:
+        if match.nodes[0] is not node or not request.traits.inplace or _is_private(match.x):
             found[node] = match
             taken.update(match.nodes)
     return found
+
+
+def _is_private(node: fx.Node) -> bool:
+    """Whether it is a new tensor with one reader, and not an operand that a layer passed on."""
+    layer = layer_of(node)
+    has_weights = isinstance(layer, nn.Module) and bool(list(layer.parameters()))
+    is_computed = node.target in (operator.add, operator.mul) and "in_place" not in node.meta
+    return len(node.users) == 1 and (has_weights or is_computed)
 
 
 def _saves(match: Match, request: Request) -> bool:

@@ -5,6 +5,7 @@ Pickled models name these classes.
 
 from dataclasses import dataclass, field
 from functools import partial
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -41,9 +42,16 @@ class Known:
             return False
         for name, value in self.settings:
             now = layer.__dict__.get(name)
-            if now is not value and now != value:
+            if now is not value and _comparable(now) != _comparable(value):
                 return False
         return True
+
+
+def _comparable(setting: Any) -> Any:
+    """A copy of a module has other objects for its partial functions and bound methods."""
+    if isinstance(setting, partial):
+        return setting.func, setting.args, setting.keywords
+    return setting.__func__ if isinstance(setting, MethodType) else setting
 
 
 @dataclass(frozen=True)

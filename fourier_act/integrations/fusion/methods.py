@@ -50,7 +50,7 @@ def _run(module: nn.Module, name: str, own: Any, args: Any, kwargs: dict[str, An
             return output
         if fusion.replaced_calls:
             raise _changed_too_much(module)
-    if fusion.mlps and is_grad_enabled() and not is_compiling():
+    if fusion.rebuilds and is_grad_enabled() and not is_compiling():
         with Rebuilding():
             return _with_sources(module, fusion.sources, own, *args, **kwargs)
     return _with_sources(module, fusion.sources, own, *args, **kwargs)
@@ -76,8 +76,9 @@ def _suitable(
         named = variant.arguments[len(args) :]
         if len(args) + len(kwargs) == len(variant.arguments) and all(n in kwargs for n in named):
             values = (*args, *[kwargs[name] for name in named])
-            # The code may ask whether an argument is None, and a trace would not show it.
-            if all(each is not None for each in values) and variant.assumptions.hold(module):
+            # A trace would not show that the code asks whether an argument is None, or True.
+            are_tensors = len(values) == 1 or all(isinstance(each, Tensor) for each in values)
+            if are_tensors and variant.assumptions.hold(module):
                 return variant, values
     return None, ()
 
@@ -185,22 +186,24 @@ def fusions_of(module: nn.Module) -> Fusions:
 
 def set_fusions(module: nn.Module, fusions: Fusions) -> None:
     """With none, the module is of its own class again."""
-    kind = type(module)
-    base: Any = unfused(kind)
+    base: Any = unfused(type(module))
     vars(module)[FUSIONS] = fusions
     if not fusions:
         del vars(module)[FUSIONS]
-    # A class that FSDP or a parametrization has put on top of ours has to stay.
-    if kind is base or "unfused_class" in vars(kind):
+    if not _is_covered(module):
         module.__class__ = _subclass(base, tuple(sorted(fusions))) if fusions else base
+
+
+def _is_covered(module: nn.Module) -> bool:
+    """Whether FSDP or a parametrization has put a class on top of ours, which has to stay."""
+    return hasattr(type(module), "unfused_class") and "unfused_class" not in vars(type(module))
 
 
 def obstacle_to_fusing(module: nn.Module, method: str) -> str:
     kind = unfused(type(module))
     if method in vars(module):
         return f"another library has replaced the {method} of its module"
-    is_covered = type(module) is not kind and "unfused_class" not in vars(type(module))
-    if is_covered and method not in fusions_of(module):
+    if _is_covered(module) and method not in fusions_of(module):
         return "another library has changed the class of its module since it was patched"
     own_copies = (
         getattr(kind, n) is not getattr(object, n) for n in ("__reduce__", "__reduce_ex__")

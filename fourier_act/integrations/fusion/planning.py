@@ -17,8 +17,10 @@ from fourier_act.integrations.fusion.analysis import (
 from fourier_act.integrations.fusion.equivalents import Equivalent, equivalent_of
 from fourier_act.integrations.fusion.methods import fusions_of, obstacle_to_fusing, set_fusions
 from fourier_act.integrations.fusion.shapes import Mlp
+from fourier_act.integrations.inspection.projections import mixing_of
 from fourier_act.integrations.inspection.sites import Site, method_with_calls
 from fourier_act.integrations.inspection.tracing import Path, methods_using
+from fourier_act.integrations.inspection.traits import FUNCTION_NAMES, name_of
 
 
 class Home(NamedTuple):
@@ -106,10 +108,16 @@ def obstacle_to_replacing_a_call(site: Site) -> str:
     method = str(method_with_calls(site.owner))
     if obstacle := obstacle_to_fusing(site.owner, method):
         return obstacle
-    parameters = inspect.signature(getattr(site.owner, method)).parameters.values()
-    named = [
-        each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-    ]
-    if len(named) != 1 or not exact_traces(site.owner, method):
+    function = getattr(site.owner, method)
+    parameters = inspect.signature(function).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if len(named) != 1 or calls_a_block(site.owner) or not exact_traces(site.owner, method):
         return "it is a function call in a forward that a trace cannot show; make it a submodule"
+    # Such a method, called by itself, would go on using the old function with the new weights.
+    functions = {name_of(site.layer)} if name_of(site.layer) in FUNCTION_NAMES else FUNCTION_NAMES
+    calling = set(methods_using(site.owner, *functions)) - {method}
+    calling |= set(methods_using(site.owner, *calling))
+    layers = [name for name, child in site.owner.named_children() if mixing_of(child)]
+    if others := calling.intersection(methods_using(site.owner, *layers)) - {method}:
+        return f"it is a function call that {min(others)} makes too; make it a submodule"
     return ""

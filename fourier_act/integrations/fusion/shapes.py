@@ -186,7 +186,7 @@ class ConvolutionalMlp(Mlp):
             output = feed_forward(rows, fc1, activation, fc2, dropout, recompute=self.recompute)
             output = output.movedim(-1, 1)
             # The layout that the convolutions would have given, on which a view may count.
-            if x.stride(1) != 1 and first.weight.stride(-1) == 1:
+            if x.dim() == 3 or (x.stride(1) != 1 and first.weight.stride(-1) == 1):
                 output = output.contiguous()
         else:
             output = last(apply_dropout(activation(first(x)), dropout))

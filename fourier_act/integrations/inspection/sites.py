@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from fourier_act.contract import private
 from fourier_act.contract.op import COMPUTE_DTYPE
 from fourier_act.integrations.inspection.projections import mixing_of
 from fourier_act.integrations.inspection.tracing import INLINE, attributes, methods_using, trace
@@ -15,6 +16,8 @@ from fourier_act.modules.layers import is_intercepted
 from fourier_act.modules.parameters import is_adapted, is_ours, live_module
 
 Lineage = tuple[tuple[str, nn.Module], ...]  # names and modules, from the model down
+# Where a wrapper of PEFT's or PyTorch's holds the real module. Saved paths leave these out.
+WRAPPED = ("base_layer", *private.WRAPPED)
 
 
 @dataclass(eq=False)
@@ -82,15 +85,15 @@ def find_sites(
 
 def site_at(model: nn.Module, path: str) -> Site | None:
     """The place that a saved path names, whatever it holds. None if the model has no such place."""
-    *names, last = path.split(".")
+    *names, last = (name for name in path.split(".") if name not in WRAPPED)
     lineage: Lineage = (("", model),)
     for name in names:
         child = getattr(lineage[-1][1], name, None)
         if not isinstance(child, nn.Module):
             return None
         lineage += ((name, child),)
-        while isinstance(getattr(lineage[-1][1], "base_layer", None), nn.Module):  # PEFT's wrapper
-            lineage += (("base_layer", lineage[-1][1].get_submodule("base_layer")),)
+        while inner := [each for each in lineage[-1][1].named_children() if each[0] in WRAPPED]:
+            lineage += (inner[0],)
     if last.startswith(INLINE):
         return next((site for site in _inline_sites(lineage) if site.name == last), None)
     layer = getattr(lineage[-1][1], last, None)

@@ -16,7 +16,12 @@ from torch import fx, nn
 from torch.fx.proxy import GraphAppendingTracer
 
 from fourier_act.contract import private
-from fourier_act.integrations.inspection.copies import quietly, shallow_copy, unfused
+from fourier_act.integrations.inspection.copies import (
+    quietly,
+    shallow_copy,
+    unfused,
+    with_scratch_globals,
+)
 from fourier_act.integrations.inspection.formulas import join_formulas
 from fourier_act.integrations.inspection.traits import is_function
 
@@ -207,7 +212,7 @@ class _Tracer(GraphAppendingTracer):
     def run(self, module: nn.Module, path: Path, f: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.running.append((module, path, []))
         try:
-            return f(*args, **kwargs)
+            return with_scratch_globals(f, names_in(f))(*args, **kwargs)
         finally:
             self.running.pop()
 

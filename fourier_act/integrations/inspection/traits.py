@@ -14,6 +14,7 @@ from fourier_act.integrations.inspection.copies import numeric_copy, quietly
 from fourier_act.modules.fuse import CannotFuse, examine
 from fourier_act.modules.lookup import ENTRIES
 from fourier_act.modules.parameters import is_ours
+from fourier_act.ops.router import activate
 
 _IN_F = ("relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish")
 FUNCTIONS = (
@@ -62,11 +63,11 @@ class WrittenOut:
     """A formula that a method spells out, as a function."""
 
     def __init__(self, formula: Formula) -> None:
-        self.formula, self.__name__, self.module = formula, formula.name, formula.module()
+        self.formula, self.__name__ = formula, formula.name
+        self.op, _ = formula.module().bind()  # type: ignore[operator]
 
     def __call__(self, x: Tensor) -> Tensor:
-        output: Tensor = self.module(x)
-        return output
+        return activate(self.op, x)
 
 
 def name_of(function: Any) -> str:

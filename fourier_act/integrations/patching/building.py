@@ -15,6 +15,7 @@ from fourier_act.integrations.patching.starts import continued, fresh
 from fourier_act.modules import bases
 from fourier_act.modules.base import same_values
 from fourier_act.modules.lookup import ENTRIES, takes_channels
+from fourier_act.modules.parameters import is_ours
 
 Wanted = Selection | nn.Module
 Built = dict[Site, tuple[nn.Module, str]]  # each new activation, and a note on how it starts
@@ -24,8 +25,10 @@ _originals: "WeakKeyDictionary[nn.Module, nn.Module]" = WeakKeyDictionary()
 
 
 def build_activations(
-    roles: dict[Site, Role], wanted: Wanted, share: bool, residual: bool
+    roles: dict[Site, Role], left: list[Site], wanted: Wanted, share: bool, residual: bool
 ) -> Built:
+    """For the sites that have these roles. The sites that are `left` keep what they have."""
+    taken = [owner_of_state(site.layer) for site in left]
     if isinstance(wanted, nn.Module):
         return _given(list(roles), wanted, share)
     name = wanted.name
@@ -34,8 +37,8 @@ def build_activations(
         starts_again = isinstance(arguments.get("init"), str)
         goes_on = any(is_residual(site.layer) for site in roles) and not starts_again
         if residual or goes_on or "base" in arguments:
-            return _residual(roles, arguments, share)
-    return _named(roles, name, arguments, share)
+            return _residual(roles, arguments, share, taken)
+    return _named(roles, name, arguments, share, taken)
 
 
 def _given(sites: list[Site], given: nn.Module, share: bool) -> Built:
@@ -53,7 +56,9 @@ def _given(sites: list[Site], given: nn.Module, share: bool) -> Built:
     return built
 
 
-def _named(roles: dict[Site, Role], name: str, arguments: dict[str, Any], share: bool) -> Built:
+def _named(
+    roles: dict[Site, Role], name: str, arguments: dict[str, Any], share: bool, taken: list[object]
+) -> Built:
     named = [site for site in roles if type(site.layer) is ENTRIES[name].module]
     if share and name in ("fourier", "raf") and not takes_channels(name, arguments):
         _check_one_device(list(roles))
@@ -72,11 +77,14 @@ def _named(roles: dict[Site, Role], name: str, arguments: dict[str, Any], share:
             else fresh(name, arguments, [site], role.channels)
         )
         # A curve that was shared until now goes on from what it has learned.
-        built[site] = copy.deepcopy(new) if _is_taken(new, built) else new, note
+        is_taken = owner_of_state(new) in taken or _is_taken(new, built)
+        built[site] = copy.deepcopy(new) if is_taken else new, note
     return built
 
 
-def _residual(roles: dict[Site, Role], arguments: dict[str, Any], share: bool) -> Built:
+def _residual(
+    roles: dict[Site, Role], arguments: dict[str, Any], share: bool, taken: list[object]
+) -> Built:
     """Builds the series as if nothing were under them, and then puts each on its place's base."""
     alone = {
         site.layer.state_owner: site.layer.on(nn.Identity())
@@ -85,7 +93,15 @@ def _residual(roles: dict[Site, Role], arguments: dict[str, Any], share: bool) -
     }
     bare = {site: replace(site, layer=alone.get(owner_of_state(site.layer))) for site in roles}
     options = {**arguments, "base": nn.Identity()}
-    series = _named({bare[site]: role for site, role in roles.items()}, "fourier", options, share)
+    # A place that had no series must not join one that has learned: its outputs would change.
+    tables = (each.coefficients for each in alone.values())
+    has_learned = any(not table.is_meta and table.any() for table in tables)
+    groups: dict[bool, dict[Site, Role]] = {}
+    for site, role in roles.items():
+        groups.setdefault(has_learned and is_residual(site.layer), {})[bare[site]] = role
+    series: Built = {}
+    for group in groups.values():
+        series |= _named(group, "fourier", options, share, taken)
 
     built: Built = {}
     placed: dict[tuple[object, object], nn.Module] = {}
@@ -98,7 +114,7 @@ def _residual(roles: dict[Site, Role], arguments: dict[str, Any], share: bool) -
         if owner_of_state(site.layer) is curve.state_owner and site.layer.base is base:
             placed[key] = site.layer
         elif key not in placed:
-            is_taken = any(base is other for _, other in placed)
+            is_taken = is_ours(base) and any(base is other for _, other in placed)
             placed[key] = curve.on(copy.deepcopy(base) if is_taken else base)
         built[site] = placed[key], note
     return built

@@ -31,7 +31,10 @@ def fuse_mlps(choice: Choice, recompute: bool, dry_run: bool) -> PatchReport:
     report = PatchReport()
     if not choice.sites:
         raise nothing_to_patch(choice.model, report)
-    reasons = {site: choice.reason_to_leave(site) or HOOKED * site.hooked for site in choice.sites}
+    reasons = {
+        site: choice.reason_to_leave(site) or (HOOKED if site.hooked else "")
+        for site in choice.sites
+    }
     for site in (site for site, reason in reasons.items() if not reason):
         site.traits = examined(site.layer, site.traits)
     plan = FusionPlan(
@@ -78,6 +81,7 @@ def _reason_to_leave(site: Site, is_fused: bool) -> str:
 
 def _refusal(layer: object) -> str:
     try:
-        return ", as it works in place" * (isinstance(layer, nn.Module) and examine(layer).inplace)
+        is_in_place = isinstance(layer, nn.Module) and examine(layer).inplace
+        return ", as it works in place" if is_in_place else ""
     except CannotFuse as refusal:
         return f", as {refusal.reason}"

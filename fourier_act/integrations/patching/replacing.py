@@ -38,7 +38,8 @@ def replace_activations(
     obstacles = {site: _obstacle(site, roles[site]) for site in roles if not reasons[site]}
     chosen = {site: roles[site] for site, obstacle in obstacles.items() if not obstacle}
     with torch.random.fork_rng([], enabled=dry_run):
-        built = build_activations(chosen, wanted, share, residual) if chosen else {}
+        left = [site for site in roles if site not in chosen]
+        built = build_activations(chosen, left, wanted, share, residual) if chosen else {}
     modules = {site: module for site, (module, _) in built.items()}
     replacement = Replacement(model, modules, recompute)
     new = {site: module for site, module in modules.items() if module is not site.layer}
@@ -48,9 +49,8 @@ def replace_activations(
         if site in new or site in replacement.plan.changed:
             module, start = built[site]
             fused = fusion_note(replacement.plan.homes.get(site))
-            outcome = (
-                label(module) + ", shared" * (uses[owner_of_state(module)] > 1) + fused + start
-            )
+            shared = ", shared" if uses[owner_of_state(module)] > 1 else ""
+            outcome = label(module) + shared + fused + start
             report.replaced.append(Finding(site.path, label(site.layer), outcome))
         else:
             reason = reasons[site] or obstacles[site] or "it is that activation already"

@@ -84,5 +84,6 @@ def fusion_note(home: Home | None) -> str:
 def label(layer: Any) -> str:
     if isinstance(layer, nn.Module):
         base = f", base={label(layer.base)}" if is_residual(layer) else ""
-        return f"{'fa.' * is_ours(layer)}{type(layer).__name__}({layer.extra_repr()}{base})"
+        prefix = "fa." if is_ours(layer) else ""
+        return f"{prefix}{type(layer).__name__}({layer.extra_repr()}{base})"
     return name_of(layer)

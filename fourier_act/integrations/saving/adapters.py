@@ -16,7 +16,13 @@ from torch import nn
 from fourier_act.integrations.inspection.residuals import Sharing, owner_of_state
 from fourier_act.integrations.inspection.sites import Site, install, placement, site_at
 from fourier_act.integrations.inspection.tracing import attributes
-from fourier_act.integrations.saving.places import BUILT, Replacement, new_activations, places_in
+from fourier_act.integrations.saving.places import (
+    BUILT,
+    Replacement,
+    new_activations,
+    places_in,
+    without_adapters,
+)
 from fourier_act.integrations.saving.recipes import CUSTOM, build, recipe_of, recipes_for
 from fourier_act.integrations.saving.record import RECORD, watch_configs
 from fourier_act.modules.base import same_values
@@ -76,7 +82,7 @@ def unwrap_curves(model: Model, merged: bool) -> Model:
                 install(
                     owner,
                     name,
-                    live_module(held) if merged else held.get_submodule("original_module"),
+                    live_module(held) if merged else without_adapters(held),
                 )
     return model
 
@@ -113,7 +119,7 @@ def _learnable(base: nn.Module) -> dict[nn.Module, list[Site]]:
     new = new_activations(base)
     for names, owner in places_in(base):
         for name, module in attributes(owner):
-            inner = module.original_module if is_adapted(module) else module
+            inner = without_adapters(module)
             is_new = is_ours(inner) or (inner in new and isinstance(inner, nn.Module))
             if is_new and list(inner.parameters()):
                 site = site_at(base, ".".join([*names, name]))
@@ -213,10 +219,10 @@ def apply_record(model: Any, recipes: list[dict[str, Any]], source: str) -> None
     for recipe in recipes:
         made = None
         for path in recipe["at"]:
-            site = site_at(base, path.replace(".base_layer", ""))
+            site = site_at(base, path)
             if site is None:
                 raise ValueError(f"{source} has an activation at {path}, where the model has none")
-            held = site.layer.original_module if is_adapted(site.layer) else site.layer
+            held = without_adapters(site.layer)
             if not (held in new or is_ours(held) or has_adapters(model)):
                 made = made or build(recipe, held).to(*placement(site.modules))
                 held = made = modules[site] = sharing.joined(made, recipe.get("series"))

@@ -7,7 +7,7 @@ from torch import nn
 
 from fourier_act.integrations.fusion.analysis import Request
 from fourier_act.integrations.fusion.planning import FusionPlan
-from fourier_act.integrations.inspection.sites import Site, install, leave_fast_paths
+from fourier_act.integrations.inspection.sites import WRAPPED, Site, install, leave_fast_paths
 from fourier_act.integrations.inspection.tracing import attributes
 from fourier_act.integrations.inspection.traits import Traits, traits_of
 from fourier_act.integrations.saving.wrapping import extend_libraries
@@ -66,7 +66,12 @@ def places_in(module: nn.Module, *names: str) -> Iterator[tuple[tuple[str, ...],
     yield names, module
     for name, child in attributes(module):
         if isinstance(child, nn.Module) and not (is_ours(child) or is_adapted(child)):
-            yield from places_in(child, *names, *([] if name == "base_layer" else [name]))
+            yield from places_in(child, *names, *([] if name in WRAPPED else [name]))
+
+
+def without_adapters(layer: Any) -> Any:
+    """The base model's own, where PEFT holds a copy for each adapter."""
+    return layer.original_module if is_adapted(layer) else layer
 
 
 def new_activations(model: nn.Module) -> dict[Any, list[str]]:
@@ -79,7 +84,7 @@ def new_activations(model: nn.Module) -> dict[Any, list[str]]:
     for names, owner in places_in(model):
         built = vars(owner).get(BUILT, {})
         for name, held in attributes(owner):
-            layer = held.original_module if is_adapted(held) else held
+            layer = without_adapters(held)
             if name in built:
                 is_new = _description(layer) != built[name] or not isinstance(layer, nn.Module)
             else:

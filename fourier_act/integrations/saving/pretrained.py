@@ -12,6 +12,7 @@ from fourier_act.contract.op import COMPUTE_DTYPE
 from fourier_act.integrations.inspection.copies import quietly
 from fourier_act.integrations.inspection.residuals import Sharing
 from fourier_act.integrations.inspection.sites import Site, install, placement, site_at
+from fourier_act.integrations.inspection.traits import traits_of
 from fourier_act.integrations.saving.places import Replacement
 from fourier_act.integrations.saving.recipes import build
 from fourier_act.integrations.saving.record import WEIGHTS, root_of, take_records, watch_configs
@@ -60,7 +61,7 @@ def load_recorded(
     sharing = Sharing()
     for recipe, sites in groups:
         _fill(recipe, sites, missing, path, sharing)
-        _check_all_used(model, sites, info["unexpected_keys"], path)
+    _check_all_used(model, info["unexpected_keys"], path)
     watch_configs(model)
     return (model, info) if options.get("output_loading_info") else model
 
@@ -143,12 +144,13 @@ def _received(receiver: nn.Module) -> dict[str, Tensor]:
     return entries
 
 
-def _check_all_used(model: Any, sites: list[Site], unexpected: Iterable[str], source: Any) -> None:
-    """Release 0.1 could save an activation with entries that its record has not."""
+def _check_all_used(model: Any, unexpected: Iterable[str], source: Any) -> None:
+    """An activation may have been saved with entries, or in a place, that the record has not."""
     base = f"{model.base_model_prefix}."  # which, under another head, either name may have
-    owners = {site.path.removeprefix(base) for site in sites}
     for key in sorted(unexpected):
-        if key.rpartition(".")[0].removeprefix(base) in owners:
+        owner = key.rpartition(".")[0].removeprefix(base)
+        site = site_at(model, owner) or site_at(model, base + owner)
+        if site and isinstance(site.layer, nn.Module) and traits_of(site.layer):
             raise ValueError(
                 f"{source} holds {key}, for which its activation has no place. "
                 'Correct its arguments under "fourier_act" in config.json'

@@ -13,6 +13,7 @@ from fourier_act.modules.elementwise import Elementwise
 from fourier_act.modules.fourier import FourierActivation
 from fourier_act.modules.lookup import ENTRIES
 from fourier_act.modules.start import REMEMBERED
+from fourier_act.ops.distributed import is_fsdp_unit
 
 CUSTOM = "custom"
 RESIDUAL = "residual"  # Not "fourier", which release 0.1 would build without its base.
@@ -32,12 +33,13 @@ def recipes_for(places: dict[Any, list[str]]) -> list[dict[str, Any]]:
 
 
 def recipe_of(module: Any) -> dict[str, Any]:
-    name = next((name for name, entry in ENTRIES.items() if entry.module is type(module)), None)
+    kind = next(each for each in type(module).__mro__ if not is_fsdp_unit(each))
+    name = next((name for name, entry in ENTRIES.items() if entry.module is kind), None)
     if name is None:
         traits = traits_of(module)
         if traits and traits.formula and traits.exact:
             return recipe_of(traits.formula.module())
-        return {"name": CUSTOM, "class": type(module).__qualname__}
+        return {"name": CUSTOM, "class": kind.__qualname__}
     values = dict(vars(module))
     if isinstance(module, FourierActivation):
         values.update(init=module._start.coefficients.tolist(), omega=module._start.omega)
@@ -45,7 +47,7 @@ def recipe_of(module: Any) -> dict[str, Any]:
             values["omega"] = module.omega
     elif isinstance(module, Elementwise):
         values.update(module._start)
-    parameters = inspect.signature(type(module)).parameters
+    parameters = inspect.signature(kind).parameters
     arguments = {key: values[key] for key in parameters if key in values and key not in _NOT_SAVED}
     if not is_residual(module):
         start = {"start": values[REMEMBERED]} if REMEMBERED in values else {}
