@@ -10,7 +10,7 @@ import fourier_act as fa
 
 
 class ClipEachGroup(transformers.TrainerCallback):
-    """Trainer clips by the norm of all gradients together, which would be the curve's alone."""
+    """Trainer clips by the norm of all gradients together, which is mostly the curve's."""
 
     def on_pre_optimizer_step(self, args, state, control, optimizer, **kwargs):
         for group in optimizer.param_groups:

@@ -102,7 +102,8 @@ def _own_buffers(model: nn.Module) -> Iterator[None]:
             buffers = list(module.named_buffers(recurse=False, remove_duplicate=False))
             # A cache's length, kept beside it, has to go back with it.
             numbers = [each for each in vars(module).items() if type(each[1]) in (int, float)]
-            originals += [(module, *each) for each in buffers + numbers if buffers]
+            if buffers:
+                originals += [(module, name, value) for name, value in (*buffers, *numbers)]
             for name, buffer in buffers:
                 if buffer.is_floating_point() or buffer.numel() <= _LARGEST_COUNTER:
                     setattr(module, name, buffer.clone())

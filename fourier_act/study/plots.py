@@ -58,7 +58,7 @@ def evolution(progress: Progress, label: str, title: str) -> Figure:
     for epoch in (logged[place] for place in spaced(len(logged), _EPOCHS_DRAWN)):
         curve, is_last = _mean(progress.at(epoch), x), epoch == progress.epochs
         for axes, line in ((left, curve), (middle, curve - start)):
-            axes.plot(x, line, color=ramp(shades.norm(epoch)), linewidth=2.2 if is_last else 1)
+            axes.plot(x, line, color=ramp(epoch / progress.epochs), linewidth=2.2 if is_last else 1)
     left.lines[-1].set_label(f"Epoch {progress.epochs}")
     left.plot(x, start, "--", color="0.2", label="Start")
     left.legend(loc="upper left")

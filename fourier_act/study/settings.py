@@ -31,7 +31,7 @@ def _read_curve(value: object) -> Curve:
     if isinstance(value, Curve):
         return value
     stored = _StoredCurve.model_validate(value)
-    base = stored.base and Base(stored.base.name, stored.base.arguments)
+    base = None if stored.base is None else Base(stored.base.name, stored.base.arguments)
     return Curve.of(stored.coefficients, stored.omega, base=base)
 
 
