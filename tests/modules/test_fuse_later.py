@@ -203,7 +203,7 @@ def test_checkpointing_from_the_first_call(x, reentrant):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("rows", [3, 8192])
+@pytest.mark.parametrize("rows", [3, 32768])
 def test_inference(mode, rows):
     with mode():
         fused, x = fa.fuse(Snake()), torch.randn(rows, CHANNELS)

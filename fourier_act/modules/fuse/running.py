@@ -18,7 +18,7 @@ from fourier_act.modules.layers import is_intercepted, is_ordinary
 from fourier_act.ops.router import activate
 
 # In inference on this many elements, tracing costs more than a kernel saves.
-_FEW = 32768
+_FEW = 131072
 
 
 def run_fused(module: nn.Module, forward: Forward, x: Tensor) -> Tensor:
