@@ -1,7 +1,6 @@
-"""Snake as transformers writes it, before and after `fa.fuse`: alone, and in the DAC codec."""
+"""Snake as transformers writes it, alone through `fa.fuse`, and in the DAC codec after `fa.patch`."""
 
 import copy
-from collections.abc import Callable
 from functools import partial
 
 import pytest
@@ -18,7 +17,7 @@ from bench.measure import Record, Settings, measure
 from bench.results import Outcome, Report, Table, Target, detailed, digits, megabytes, time_bars
 
 SECONDS, MODEL_SECONDS, FEWEST_ROUNDS = 1.0, 4.0, 4
-OURS, PEER, FLOOR = "fa.fuse", "Snake1d", "No activation at all"
+OURS, PATCHED, PEER, FLOOR = "fa.fuse", "fa.patch", "Snake1d", "No activation at all"
 # A batch, channels and time, as in the middle of the codec.
 SHAPE = (machine.BATCH, 192, 4 * machine.TOKENS)
 CLIPS, SAMPLES = (8, 16384) if machine.GPU else (1, 8192)
@@ -41,23 +40,22 @@ def build_snake(dtype: torch.dtype) -> Case:
     return elementwise(contenders, SHAPE, dtype)
 
 
-def _replaced(model: nn.Module, change: Callable[[nn.Module], nn.Module]) -> nn.Module:
-    """A copy with the same parameters, and each Snake changed."""
-    twin = copy.deepcopy(model, {id(each): each for each in model.parameters()})
-    for name, layer in list(twin.named_modules()):
-        if isinstance(layer, Snake1d):
-            twin.set_submodule(name, change(layer))
-    return twin
+def _twin(model: nn.Module) -> nn.Module:
+    return copy.deepcopy(model, {id(each): each for each in model.parameters()})
 
 
 def build_codec() -> Case:
     """The 44 kHz model's configuration, with 77M parameters."""
     plain = Reconstruction(DacModel(DacConfig())).to(machine.DEVICE).train()
-    fused, linear = _replaced(plain, fa.fuse), _replaced(plain, lambda _: nn.Identity())
+    fused, linear = _twin(plain), _twin(plain)
+    fa.patch(fused)
+    for name, layer in plain.named_modules():
+        if isinstance(layer, Snake1d):
+            linear.set_submodule(name, nn.Identity())
     optimizer = torch.optim.AdamW(plain.parameters(), lr=1e-6, fused=True)
     contenders = [
         Contender(PEER, plain, "same", optimizer=optimizer),
-        Contender(OURS, fused, "same", fa.backend_for(machine.DEVICE), optimizer=optimizer),
+        Contender(PATCHED, fused, "same", fa.backend_for(machine.DEVICE), optimizer=optimizer),
         Contender(FLOOR, linear, "less", optimizer=optimizer),
     ]
     audio, one = normal((CLIPS, 1, SAMPLES), torch.float32), torch.ones((), device=machine.DEVICE)
@@ -79,7 +77,7 @@ def _report_codec(found: Report, outcome: Outcome) -> None:
     case, plain, fused = (
         f"DAC training step, {CLIPS}x{SAMPLES} samples",
         outcome[PEER],
-        outcome[OURS],
+        outcome[PATCHED],
     )
     rows = [
         (
@@ -108,7 +106,7 @@ def report(outcomes: list[Outcome]) -> Report:
     )
     for outcome in outcomes:
         if "dtype" not in outcome.parameters:
-            if outcome.get(OURS):  # Only the default backend is timed.
+            if outcome.get(PATCHED):  # Only the default backend is timed.
                 _report_codec(found, outcome)
             continue
         case, fused = f"Snake, {outcome.parameters['dtype']}", outcome[OURS]

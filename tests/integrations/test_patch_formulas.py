@@ -115,6 +115,19 @@ def test_a_module_of_the_users_own_stays_and_runs_as_one_kernel(reader):
     assert type(snake) is Snake
 
 
+def test_a_module_that_is_fused_by_hand_joins_its_mlp():
+    layers = nn.Linear(4, 6), Snake(), nn.Linear(6, 6), Snake()
+    fused = copy.deepcopy(model := nn.Sequential(*layers).double())
+    fused[1], fused[3] = fa.fuse(fused[1]), fa.fuse(fused[3])
+    report = fa.patch(fused)
+    assert "in a fused MLP" in report.replaced[0].outcome
+    assert "already" in report.left[0].outcome
+    assert_close(outcome(fused), outcome(model))
+    fa.unpatch(fused)
+    fa.patch(fused, "fourier", residual=True)
+    assert_close(fused(X), model(X))
+
+
 class AlmostGelu(nn.Module):
     def forward(self, x):
         return F.gelu(x).where((x - 0.3).abs() > 0.01, 0)

@@ -48,7 +48,7 @@ def scratch_copy(value: Any, depth: int = 3) -> Any:
             for key in list(twin) if isinstance(twin, dict) else range(len(twin)):
                 twin[key] = scratch_copy(twin[key], depth - 1)
         return twin
-    kind = type(value)
+    kind: Any = type(value)
     is_plain = kind.__new__ is object.__new__ or kind is SimpleNamespace
     if is_plain and hasattr(value, "__dict__") and not hasattr(kind, "__del__"):
         twin = kind.__new__(kind)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fourier_act.backends import use_backend
 from fourier_act.integrations.inspection.copies import numeric_copy, quietly
-from fourier_act.modules.fuse import CannotFuse, examine
+from fourier_act.modules.fuse import CannotFuse, Fused, examine
 from fourier_act.modules.lookup import ENTRIES
 from fourier_act.modules.parameters import is_ours
 from fourier_act.ops.router import activate
@@ -111,6 +111,8 @@ def examined(layer: Any, traits: Traits) -> Traits:
     """With whether `fuse` can run a module that no formula is known to equal."""
     if traits.exact or is_ours(layer) or not isinstance(layer, nn.Module):
         return traits
+    if isinstance(layer, Fused):
+        return traits._replace(traced=True, composite=False)
     try:
         findings = examine(layer)
     except CannotFuse:

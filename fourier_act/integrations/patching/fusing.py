@@ -24,7 +24,7 @@ from fourier_act.integrations.patching.report import (
     nothing_to_patch,
 )
 from fourier_act.integrations.saving.wrapping import extend_imported_libraries
-from fourier_act.modules.fuse import CannotFuse, examine
+from fourier_act.modules.fuse import CannotFuse, Fused, examine
 
 
 def fuse_mlps(choice: Choice, recompute: bool, dry_run: bool) -> PatchReport:
@@ -66,7 +66,7 @@ def _label(equivalent: Equivalent | None, site: Site) -> str:
 
 
 def _reason_to_leave(site: Site, is_fused: bool) -> str:
-    if is_fused or calls_a_block(site.owner):
+    if is_fused or calls_a_block(site.owner) or isinstance(site.layer, Fused):
         return "it is fused already"
     if not has_a_kernel(site.layer, site.traits):
         return "no kernel computes it" + _refusal(site.layer)
