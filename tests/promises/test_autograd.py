@@ -14,6 +14,8 @@ RAF_D = variant("raf", "D in training", version="D", training=True)
 ON_A_SECOND_KINK = pick("softexp", "softexp:alpha=1e-06", "softexp:alpha=-1e-06", "softexp:mixed")
 # Such a step in the coefficient of x^16 is no small one, so finite differences say nothing.
 DIFFERENTIABLE = [case for case in [*CASES, RAF_D] if case.arguments.get("degrees", (0,))[0] <= 5]
+# Nor do they from alpha = 0 in Snake, where the step would cross the pole at -1e-9.
+DIFFERENTIABLE.remove(*pick("snake:mixed"))
 
 
 def on_each_backend(cases, interpreted):
