@@ -1,7 +1,7 @@
 """Runs tests of the Triton backend again, on its compiled PTX and through Triton's own launcher.
 
 Triton's interpreter cannot share a process with its compiler, so each part is a run of pytest.
-All of the backend's tests would compile about 2,000 kernels. These parts take every skeleton with
+All of the backend's tests would compile over 1,500 kernels. These parts take every skeleton with
 each of its options, and every functor. `TRITON_INTERPRET=0 pytest -k triton` runs them all.
 """
 
@@ -32,7 +32,10 @@ PARTS = {
         ],
         "triton and float32",
     ),
-    "paths in bfloat16": (["backends/test_gpu.py::test_each_path"], "triton and bfloat16"),
+    "gates": (
+        ["modules/test_gate.py::test_a_packed_gate_is_its_two_halves"],
+        "triton and bfloat16 and 37",
+    ),
 }
 
 
