@@ -78,3 +78,34 @@ def test_what_depends_on_parameters_alone_is_out_of_the_loop(name):
         in_loop = " ".join([step for _, step in program.steps] + program.results)
         assert not re.search(r"reciprocal|\w\(-?p\d[,)]", in_loop)
     assert not re.search(r"\bx\b", str(terms))
+
+
+def grows(x, a):
+    """One exponential serves two choices, and a nested one has a logarithm and a pole."""
+    growth = p.expm1(a * x)
+    inner = p.where(x < -50, p.log(-x) + 1 / (x + 1), growth)
+    return p.where(x > 0, x, inner) + p.where(x < 1, growth * growth, 0)
+
+
+def test_a_branch_not_taken_leaks_no_nan_into_the_plain_formula_at_any_order():
+    activation = fa.activation(a=fa.Learnable(1.0))(grows)
+    x = torch.tensor([1e4, 100.0, 0.5, 0.0, -1.0, -60.0], dtype=torch.float64)
+    a = torch.tensor(1.0, dtype=torch.float64)
+    # Each element by the branches that it takes, and no others.
+    pieces = [
+        *[lambda x, a: x + 0 * a * x * x] * 2,
+        lambda x, a: x + (a * x).expm1() ** 2,
+        *[lambda x, a: (a * x).expm1() + (a * x).expm1() ** 2] * 2,
+        lambda x, a: (-x).log() + 1 / (x + 1) + (a * x).expm1() ** 2,
+    ]
+
+    def orders(total):
+        leaves = x.clone().requires_grad_(), a.clone().requires_grad_()
+        first = torch.autograd.grad(total(*leaves), leaves, create_graph=True)
+        second = torch.autograd.grad(sum(each.square().sum() for each in first), leaves)
+        return first, second, torch.func.grad(total, (0, 1))(x, a), torch.func.hessian(total)(x, a)
+
+    with fa.use_backend("reference"):
+        found = orders(lambda x, a: activation(x, a).sum())
+    expected = orders(lambda x, a: sum(f(each, a) for f, each in zip(pieces, x, strict=True)))
+    torch.testing.assert_close(found, expected)
