@@ -157,6 +157,16 @@ FORMULAS: dict[str, Callable[..., Tensor]] = {
 }
 
 
+def channels_first(name: str, x: Tensor, **parameters: Tensor) -> Tensor:
+    """The named formula on (batch, channels, time)."""
+    return FORMULAS[name](x, **{key: values[:, None] for key, values in parameters.items()})
+
+
+def grouped_raf(x: Tensor, numerator: Tensor, denominator: Tensor) -> Tensor:
+    groups = x.unflatten(-1, (len(numerator), -1))
+    return _raf(groups, numerator.t()[..., None], denominator.t()[..., None]).flatten(-2)
+
+
 def twin(name: str, ours: nn.Module, dtype: torch.dtype) -> nn.Module:
     """The named activation with the parameters of ours, in `dtype` as in a model cast to it."""
     if name in BUILT_IN:

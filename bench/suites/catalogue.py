@@ -1,9 +1,11 @@
-"""Each of the 40 activations beside the faster of eager PyTorch and torch.compile."""
+"""Each activation beside the faster of eager PyTorch and torch.compile."""
 
 import statistics
 import subprocess
 import sys
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ import fourier_act as fa
 from bench import machine, plain
 from bench.case import Case, Contender, compiled, elementwise, ours, peers
 from bench.measure import Measurement, Record, Settings, measure
-from bench.results import Bar, Outcome, Report, Table, Target, digits, milliseconds
+from bench.results import Bar, Outcome, Report, Table, Target, detailed, digits, milliseconds
 
 SECONDS = 0.1
 OURS, PEER, FLOOR = "fourier-act", "PyTorch", "nn.ReLU"
@@ -21,6 +23,9 @@ NAMES = sorted(set(fa.ELEMENTWISE_ACTIVATIONS) - {"fourier"})
 # One does nothing, and the other is mostly a matrix product.
 OUTSIDE_THE_MEANS = ("identity", "maxout")
 MEAN_WITH_AVX512, MEAN_OTHERWISE = {"float32": 3.3, "bfloat16": 3.7}, 2.7
+# As a codec has them: (batch, channels, time).
+AUDIO = (4, 96, 3152)
+GROUPS = 8
 IMPORT = """
 import time, torch
 start = time.perf_counter()
@@ -54,6 +59,36 @@ def build(
 @pytest.mark.parametrize("name", NAMES)
 def bench_activation(record: Record, settings: Settings, name: str, dtype: str) -> None:
     record(measure(partial(build, name, machine.DTYPES[dtype]), SECONDS, settings))
+
+
+def _in_audio(name: str, dtype: torch.dtype) -> Case:
+    module = as_trained(name, AUDIO[1], dtype)
+    module.axis = 1  # type: ignore[assignment]
+    twin = plain.Formula(partial(plain.channels_first, name), module, dtype)
+    return elementwise([*ours(OURS, module, name), *peers(PEER, twin, name)], AUDIO, dtype)
+
+
+def _in_groups(dtype: torch.dtype) -> Case:
+    placement: dict[str, Any] = {"device": machine.DEVICE, "dtype": dtype}
+    module = fa.get_activation("raf", machine.SHAPE[-1], raf_groups=GROUPS, **placement)
+    for parameter in module.parameters():
+        parameter.data *= torch.empty_like(parameter).uniform_(0.95, 1.05)
+    twin = plain.Formula(plain.grouped_raf, module, dtype)
+    contenders = [*ours(OURS, module, "raf"), *peers(PEER, twin, "raf")]
+    return elementwise(contenders, machine.SHAPE, dtype)
+
+
+AS_IN_MODELS: dict[str, Callable[[torch.dtype], Case]] = {
+    "snake_in_audio": partial(_in_audio, "snake"),
+    "snake_beta_in_audio": partial(_in_audio, "snake_beta"),
+    "raf_in_groups": _in_groups,
+}
+
+
+@pytest.mark.parametrize("dtype", machine.DTYPES)
+@pytest.mark.parametrize("use", AS_IN_MODELS)
+def bench_as_in_models(record: Record, settings: Settings, use: str, dtype: str) -> None:
+    record(measure(partial(AS_IN_MODELS[use], machine.DTYPES[dtype]), SECONDS, settings))
 
 
 def bench_import(record: Record) -> None:
@@ -115,7 +150,12 @@ def report(outcomes: list[Outcome]) -> Report:
     )
     order: list[str] = []
     for dtype in machine.DTYPES:
-        ran = {o.parameters["name"]: o for o in outcomes if o.parameters.get("dtype") == dtype}
+        of_dtype = [o for o in outcomes if o.parameters.get("dtype") == dtype]
+        for outcome in (o for o in of_dtype if "use" in o.parameters):
+            case = f"{outcome.parameters['use'].replace('_', ' ')}, {dtype}"
+            found.tables.append(detailed(case, outcome, OURS))
+            found.targets.append(Target(case, "speed-up", _speed_up(outcome), at_least=2))
+        ran = {o.parameters["name"]: o for o in of_dtype if "name" in o.parameters}
         if not ran:
             continue
         speed_ups = {name: _speed_up(outcome) for name, outcome in ran.items()}
