@@ -49,7 +49,8 @@ void append_terms(Vector* entry, const Scalar* constants) {
   } arguments{entry, constants};
   const auto terms = Functor::template terms<Block>(arguments);
 #pragma GCC unroll 16
-  for (int j = 0; j < Functor::term_count; ++j) entry[Functor::max_width + j] = terms.at[j].lanes[0];
+  for (int j = 0; j < Functor::term_count; ++j)
+    entry[Functor::max_width + j] = terms.at[j].lanes[0];
 }
 
 template <Format format, int... Row>

@@ -42,137 +42,187 @@ struct Zip {
   }
 };
 
-class GateStage {
- public:
-  static constexpr int kBlocks = 8;
+// Short stages let the processor overlap one's memory traffic with the next one's arithmetic.
+constexpr int kStagedBlocks = 4, kPrefetchedBlocks = 24;
 
-  FA_INLINE explicit GateStage(const Strip& strip)
-      : strip_(strip), gate_(*strip.gate), inner_(strip) {
-    for (Operand& operand : inner_.operands) operand = native(nullptr);
-    inner_.operands[kX] = native(x_);
-    if (has(kNoise)) inner_.operands[kNoise] = native(noise_);
-    inner_.step = kBlock;
-    inner_.dx_sums = inner_.dup_sums = nullptr;
+// What lies between a strip and the functor's loop. `through` is the gradient of the activation's
+// output, and `by_up` is dup for an output of 1.
+struct Stage {
+  Strip strip;
+  Block x[kStagedBlocks], up[kStagedBlocks], noise[kStagedBlocks], activated[kStagedBlocks];
+  Block through[kStagedBlocks], by_up[kStagedBlocks], ones[kStagedBlocks], dx[kStagedBlocks];
+};
+
+template <Format format, bool Interleaved>
+class StagedWalker {
+ public:
+  FA_INLINE StagedWalker(const Strip& strip, Stage& stage)
+      : strip_(strip), gate_(*strip.gate), stage_(stage) {
+    Strip& inner = stage.strip = strip;
+    for (Operand& operand : inner.operands) operand = native(nullptr);
+    inner.operands[kX] = native(stage.x);
+    if (has(kNoise)) inner.operands[kNoise] = native(stage.noise);
+    inner.step = kBlock;
+    inner.dx_sums = inner.dup_sums = nullptr;
   }
 
-  FA_INLINE void forward(int64_t first, int count) {
-    for (int i = 0; i < count; ++i) read_inputs<false>(i, (first + i) * strip_.step);
-    activate(first, count);
-    for (int i = 0; i < count; ++i) write_value(i, (first + i) * strip_.step);
+  FA_INLINE void forward() {
+    while (next()) {
+      for (int i = 0; i < count_; ++i) prefetch(kValue, i), stage_.up[i] = read_inputs(i).factor;
+      activate();
+      for (int i = 0; i < count_; ++i) write_value(i);
+    }
   }
 
   // The gated loop is given 1 as its gradient and the true one as `up`, so its dup is f itself.
-  FA_INLINE void backward(int64_t first, int count) {
-    for (int i = 0; i < count; ++i) {
-      const int64_t index = (first + i) * strip_.step;
-      read_inputs<true>(i, index);
-      grad_[i] = dropped(load_block(strip_.operands[kGrad], index), index);
-      through_[i] = grad_[i] * up_[i], ones_[i] = 1.0;
+  FA_INLINE void backward() {
+    for (int i = 0; i < kStagedBlocks && i < strip_.count; ++i) stage_.ones[i] = 1.0;
+    while (next()) {
+      for (int i = 0; i < count_; ++i) read_gradient(i, read_inputs(i));
+      if (strip_.table_sums && is_set(gate_.activation_max)) {
+        // dx can be masked afterwards, and the parameters' sums cannot.
+        activate();
+        for (int i = 0; i < count_; ++i) stage_.through[i] = unless_capped(i, stage_.through[i]);
+      }
+      Operand* const inner = stage_.strip.operands;
+      inner[kUp] = native(stage_.through), inner[kGrad] = native(stage_.ones);
+      inner[kDx] = native(stage_.dx), inner[kDup] = native(stage_.activated);
+      inner[kValue] = native(nullptr);
+      run(gate_.gated, strip_.table_sums);
+      for (int i = 0; i < count_; ++i) write_gradients(i);
     }
-    if (strip_.table_sums && is_set(gate_.activation_max)) {
-      // dx can be masked afterwards, and the parameters' sums cannot.
-      activate(first, count);
-      for (int i = 0; i < count; ++i) through_[i] = unless_capped(i, through_[i]);
-    }
-    Operand* const inner = inner_.operands;
-    inner[kUp] = native(through_), inner[kGrad] = native(ones_), inner[kValue] = native(nullptr);
-    inner[kDx] = native(dx_), inner[kDup] = native(activated_);
-    run(gate_.gated, first, count);
-    for (int i = 0; i < count; ++i) write_gradients(i, first + i);
   }
 
  private:
+  struct Up {
+    Block given, clipped, factor;
+  };
+
   FA_INLINE static bool is_set(Scalar limit) { return limit == limit; }
   FA_INLINE bool has(OperandName name) const { return bool(strip_.operands[name]); }
+  FA_INLINE int64_t index(int i) const { return (first_ + i) * strip_.step; }
+
+  FA_INLINE bool next() {
+    first_ += count_;
+    count_ = strip_.count - first_ < kStagedBlocks ? strip_.count - first_ : kStagedBlocks;
+    return count_ > 0;
+  }
 
   // Interleaved operands as one that is twice as long.
   FA_INLINE Operand both(OperandName first) const {
-    const Operand& operand = strip_.operands[first];
-    return {operand.data, 2 * operand.gap, operand.format};
+    return {strip_.operands[first].data, 2 * strip_.operands[first].gap, format};
   }
 
-  template <bool WithSlope>
-  FA_INLINE void read_inputs(int i, int64_t index) {
-    Block x, up;
-    if (strip_.operands[kX].interleaved) {
-      const Block low = load_block(both(kX), 2 * index);
-      const Block high = load_block(both(kX), 2 * index + kLanes);
-      x = shuffled<Unzip<0>>(low, high), up = shuffled<Unzip<1>>(low, high);
+  // Memory would stand idle while the functor's loop runs. The address need not be a valid one.
+  FA_INLINE void prefetch(OperandName name, int i) const {
+    if (format != kNative || !has(name)) return;  // 16 bits are limited by arithmetic
+    constexpr int kBytes = sizeof(Scalar) << Interleaved;
+    const Operand& operand = strip_.operands[name];
+#pragma GCC unroll 4
+    for (int row = 0; row < kInterleave; row += kLanes * kBytes < 64 ? 2 : 1) {
+      const uintptr_t offset = (index(i + kPrefetchedBlocks) + row * operand.gap) * kBytes;
+      __builtin_prefetch(reinterpret_cast<const char*>(uintptr_t(operand.data) + offset));
+    }
+  }
+
+  FA_INLINE Block load(OperandName name, int i) const {
+    prefetch(name, i);
+    return load_block_as<format>(strip_.operands[name], index(i));
+  }
+
+  FA_INLINE Up read_inputs(int i) const {
+    Block x, given;
+    if constexpr (Interleaved) {
+      const Block low = load_block_as<format>(both(kX), 2 * index(i));
+      const Block high = load_block_as<format>(both(kX), 2 * index(i) + kLanes);
+      x = shuffled<Unzip<0>>(low, high), given = shuffled<Unzip<1>>(low, high);
     } else {
-      x = load_block(strip_.operands[kX], index), up = load_block(strip_.operands[kUp], index);
+      x = load(kX, i), given = load(kUp, i);
     }
-    x_[i] = x.at_most(gate_.gate_max);
-    if (WithSlope) up_slope_[i] = where<Block>(abs(up) >= gate_.up_limit, 0.0, 1.0);
-    up = up.at_least(-gate_.up_limit).at_most(gate_.up_limit);
-    if (is_set(gate_.up_softcap)) {
-      const Block scaled = up * (1 / gate_.up_softcap);
-      if (WithSlope) up_slope_[i] = up_slope_[i] * tanh_slope(scaled);
-      up = tanh(scaled) * gate_.up_softcap;
-    }
-    up_[i] = up + gate_.up_offset;
-    if (has(kNoise)) noise_[i] = load_block_as<kNative>(strip_.operands[kNoise], index);
+    stage_.x[i] = x.at_most(gate_.gate_max);
+    if (has(kNoise)) stage_.noise[i] = load_block_as<kNative>(strip_.operands[kNoise], index(i));
+    const Block clipped = given.at_least(-gate_.up_limit).at_most(gate_.up_limit);
+    if (!is_set(gate_.up_softcap)) return {given, clipped, clipped + gate_.up_offset};
+    return {given, clipped, tanh(scaled(clipped)) * gate_.up_softcap + gate_.up_offset};
   }
 
-  FA_INLINE void activate(int64_t first, int count) {
-    inner_.operands[kUp] = native(nullptr), inner_.operands[kValue] = native(activated_);
-    run(gate_.alone, first, count);
+  FA_INLINE void read_gradient(int i, const Up& up) const {
+    const Block grad = dropped(load(kGrad, i), i);
+    prefetch(kDx, i), prefetch(kDup, i);
+    Block by_up = grad;
+    if (is_set(gate_.up_softcap)) by_up = grad * tanh_slope(scaled(up.clipped));
+    stage_.by_up[i] = where<Block>(abs(up.given) >= gate_.up_limit, 0.0, by_up);
+    stage_.through[i] = grad * up.factor;
+    if (has(kValue)) stage_.up[i] = up.factor;
   }
 
-  FA_INLINE void run(const Loops& loops, int64_t first, int count) {
-    inner_.count = count;
-    inner_.table = strip_.table + first * strip_.table_step;
-    const bool sums = strip_.table_sums && &loops == &gate_.gated;
-    inner_.table_sums = sums ? strip_.table_sums + first * strip_.sums_step : nullptr;
-    (strip_.one_row ? loops.any : loops.whole)(inner_);
+  FA_INLINE void activate() const {
+    stage_.strip.operands[kUp] = native(nullptr);
+    stage_.strip.operands[kValue] = native(stage_.activated);
+    run(gate_.alone, nullptr);
   }
 
-  FA_INLINE Block dropped(const Block& values, int64_t index) const {
-    return has(kKeep) ? values * load_block_as<kNative>(strip_.operands[kKeep], index) : values;
+  FA_INLINE void run(const Loops& loops, Vector* table_sums) const {
+    Strip& inner = stage_.strip;
+    inner.count = count_;
+    inner.table = strip_.table + first_ * strip_.table_step;
+    inner.table_sums = table_sums ? table_sums + first_ * strip_.sums_step : nullptr;
+    (strip_.one_row ? loops.any : loops.whole)(inner);
   }
-  FA_INLINE Block capped(int i) const { return activated_[i].at_most(gate_.activation_max); }
+
+  FA_INLINE Block scaled(const Block& up) const { return up * inverse_softcap_; }
+  FA_INLINE Block dropped(const Block& values, int i) const {
+    return has(kKeep) ? values * load_block_as<kNative>(strip_.operands[kKeep], index(i)) : values;
+  }
+  FA_INLINE Block capped(int i) const { return stage_.activated[i].at_most(gate_.activation_max); }
   FA_INLINE Block unless_capped(int i, const Block& gradient) const {
-    return where<Block>(activated_[i] >= gate_.activation_max, 0.0, gradient);
+    return where<Block>(stage_.activated[i] >= gate_.activation_max, 0.0, gradient);
   }
 
-  FA_INLINE void write_value(int i, int64_t index) const {
-    store_block(strip_.operands[kValue], index, dropped(capped(i) * up_[i], index));
+  FA_INLINE void write_value(int i) const {
+    store_rows<format>(strip_.operands[kValue], index(i), dropped(capped(i) * stage_.up[i], i));
   }
 
-  FA_INLINE void write_gradients(int i, int64_t block) const {
-    const int64_t index = block * strip_.step;
-    const Block dx = where<Block>(x_[i] >= gate_.gate_max, 0.0, unless_capped(i, dx_[i]));
-    const Block dup = where<Block>(up_slope_[i] == 0.0, 0.0, grad_[i] * capped(i) * up_slope_[i]);
-    if (has(kDx) && strip_.operands[kDx].interleaved) {
-      store_block(both(kDx), 2 * index, shuffled<Zip<0>>(dx, dup));
-      store_block(both(kDx), 2 * index + kLanes, shuffled<Zip<1>>(dx, dup));
-    } else {
-      if (has(kDx)) store_block(strip_.operands[kDx], index, dx);
-      if (has(kDup)) store_block(strip_.operands[kDup], index, dup);
+  FA_INLINE void write_gradients(int i) const {
+    Block dx = where<Block>(stage_.x[i] >= gate_.gate_max, 0.0, stage_.dx[i]);
+    if (is_set(gate_.activation_max)) dx = unless_capped(i, dx);
+    const Block dup = where<Block>(stage_.by_up[i] == 0.0, 0.0, stage_.by_up[i] * capped(i));
+    if (Interleaved && has(kDx)) {
+      store_rows<format>(both(kDx), 2 * index(i), shuffled<Zip<0>>(dx, dup));
+      store_rows<format>(both(kDx), 2 * index(i) + kLanes, shuffled<Zip<1>>(dx, dup));
     }
-    add_to_column(strip_.dx_sums, block, dx), add_to_column(strip_.dup_sums, block, dup);
-    if (has(kValue)) write_value(i, index);
+    if (!Interleaved && has(kDx)) store_rows<format>(strip_.operands[kDx], index(i), dx);
+    if (!Interleaved && has(kDup)) store_rows<format>(strip_.operands[kDup], index(i), dup);
+    add_to_column(strip_.dx_sums, i, dx), add_to_column(strip_.dup_sums, i, dup);
+    if (has(kValue)) write_value(i);
   }
 
-  FA_INLINE void add_to_column(Vector* sums, int64_t block, const Block& rows) const {
+  FA_INLINE void add_to_column(Vector* sums, int i, const Block& rows) const {
     if (!sums) return;
-    sums[block * strip_.sums_step] += strip_.one_row ? rows.lanes[0] : rows.dot(1.0, -Vector{});
+    const Vector total = strip_.one_row ? rows.lanes[0] : rows.dot(1.0, -Vector{});
+    sums[(first_ + i) * strip_.sums_step] += total;
   }
 
   const Strip& strip_;
   const StagedGate gate_;
-  Strip inner_;
-  Block x_[kBlocks], up_[kBlocks], noise_[kBlocks], activated_[kBlocks];
-  // For the backward pass. `through` is the gradient of the activation's output.
-  Block up_slope_[kBlocks], grad_[kBlocks], through_[kBlocks], ones_[kBlocks], dx_[kBlocks];
+  const Scalar inverse_softcap_ = 1 / gate_.up_softcap;
+  Stage& stage_;
+  int64_t first_ = 0;
+  int count_ = 0;
 };
 
-template <bool Backward>
+template <Format format, bool Interleaved>
+void staged_loop_as(const Strip& strip) {
+  Stage stage;
+  StagedWalker<format, Interleaved> walker(strip, stage);
+  strip.operands[kGrad] ? walker.backward() : walker.forward();
+}
+
 void staged_loop(const Strip& strip) {
-  GateStage stage(strip);
-  for (int64_t first = 0; first < strip.count; first += stage.kBlocks) {
-    const int count = strip.count - first < stage.kBlocks ? strip.count - first : stage.kBlocks;
-    Backward ? stage.backward(first, count) : stage.forward(first, count);
-  }
+  const Operand& x = strip.operands[kX];
+  with_format(x.format, [&](auto as) {
+    x.interleaved ? staged_loop_as<as, true>(strip) : staged_loop_as<as, false>(strip);
+  });
 }
 
 bool is_staged(const Call& call) { return call.clamped || call.packed == kInterleaved; }

@@ -31,8 +31,7 @@ bool walk(const Job& job) {
 
 bool walk_staged(Job job, Loops (*choose)(const Call&, Format, bool)) {
   const StagedGate gate = staged_gate(job.call, choose, by_column(job.call));
-  const Loop loop = job.call.grad ? staged_loop<true> : staged_loop<false>;
-  job.whole.gate = &gate, job.loops = {loop, loop};
+  job.whole.gate = &gate, job.loops = {staged_loop, staged_loop};
   return walk(job);
 }
 

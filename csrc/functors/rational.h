@@ -86,8 +86,8 @@ struct Rational {
     constants[0] = least;
   }
 
-  // For float32, and at most `bound`. The estimates are taken as if nothing cancelled in P, and they
-  // are then ratios of polynomials with positive terms, smooth enough for a coarse grid.
+  // For float32, and at most `bound`. The estimates are taken as if nothing cancelled in P, and
+  // they are then ratios of polynomials with positive terms, smooth enough for a coarse grid.
   template <class Scalar>
   static double radius(RationalShape s, const Scalar* table, double bound) {
     const double allowed = leniency(s);

@@ -160,7 +160,8 @@ FA_INLINE V precise_exp(const V& x) {
     const V bounded = x.at_least(-104.0).at_most(89.0);
     const V whole = (bounded * (1 / kLn2) + kRounder) - kRounder;
     const V r = (bounded - whole * 0.693359375) + whole * 2.12194440e-4;
-    const V tail = polynomial(r, 0.49999994, 0.166665211, 0.0416682623, 0.00836867187, 0.0013820966);
+    const V tail =
+        polynomial(r, 0.49999994, 0.166665211, 0.0416682623, 0.00836867187, 0.0013820966);
     // Two factors reach both the subnormal results and the largest.
     const V half = (whole * 0.5 + kRounder) - kRounder;
     return (r * r * tail + r + 1.0) * split_power(half, 1).whole *
