@@ -92,7 +92,9 @@ bool walk_runs(const Job& job) {
   const int64_t row_length = call.channels * call.inner, run = row_length / channels;
   const int64_t total = call.outer * run;
   // Short runs are never cut, which would add tails.
-  const int64_t chunk_size = run < kTaskElements ? parts(kTaskElements, run) * run : kTaskElements;
+  // Long ones make an even number of equal chunks, which divides better between threads.
+  const int64_t even = parts(parts(total, 2 * parts(total, 2 * kTaskElements)), kBlock) * kBlock;
+  const int64_t chunk_size = run <= kTaskElements ? parts(kTaskElements, run) * run : even;
   const auto task = [&](RunWalker& walker, int64_t chunk, int64_t channel) {
     const int64_t begin = chunk * chunk_size;
     int64_t row = begin / run, offset = begin % run;

@@ -46,10 +46,22 @@ struct Fourier {
 
   template <class V, class Arguments, class Sums>
   FA_INLINE static V backward(V x, V grad, const Arguments& arguments, Sums& sums) {
+    return grad * slope_and_sums(x, grad, arguments, sums) * slope_factor<V>(arguments);
+  }
+
+ protected:
+  // The slope is with respect to the angle; but a fixed omega at K = 2 is folded into it.
+  static constexpr bool kFolded = Harmonics == 2 && !LearnsOmega;
+
+  template <class V, class Arguments>
+  FA_INLINE static V slope_factor(const Arguments& arguments) {
+    return kFolded ? V(1.0) : omega<V>(arguments);
+  }
+
+  template <class V, class Arguments, class Sums>
+  FA_INLINE static V slope_and_sums(V x, V grad, const Arguments& arguments, Sums& sums) {
     const int count = harmonics(arguments);
     const auto z = first_harmonic(x, arguments);
-    // With respect to the angle; but a fixed omega at K = 2 is folded into the coefficients.
-    constexpr bool kFolded = Harmonics == 2 && !LearnsOmega;
     V slope;
     if constexpr (Harmonics == 2) {
       const V w = kFolded ? omega<V>(arguments) : V(1.0), b2 = arguments.parameter(4);
@@ -74,15 +86,13 @@ struct Fourier {
         power = {power.cos * z.cos - power.sin * z.sin, power.sin * z.cos + power.cos * z.sin};
       }
     }
-    const V by_angle = grad * slope;
     if (sums.wanted()) {
       sums.add(0, grad, V(1.0));
-      if (learns_omega(arguments)) sums.add(2 * count + 1, by_angle, x);
+      if (learns_omega(arguments)) sums.add(2 * count + 1, grad * slope, x);
     }
-    return kFolded ? by_angle : by_angle * omega<V>(arguments);
+    return slope;
   }
 
- protected:
   template <class Arguments>
   FA_INLINE static int harmonics(const Arguments& arguments) {
     return Harmonics ? Harmonics : arguments.sizes.first;

@@ -55,7 +55,8 @@ struct Residual : Series {
 
   template <class V, class Arguments, class Sums>
   FA_INLINE static V backward(const Point<V>& at, V grad, const Arguments& arguments, Sums& sums) {
-    return Series::backward(at.x, grad, arguments, sums) + grad * at.base_slope;
+    const V slope = Series::slope_and_sums(at.x, grad, arguments, sums);
+    return grad * (slope * Series::template slope_factor<V>(arguments) + at.base_slope);
   }
 
  private:
