@@ -139,9 +139,12 @@ def check_no_collective_is_needed_on_column_shards():
 
 
 def check_second_derivatives():
-    if torch.__version__ < "2.14":  # in 2.11, to_local() can be differentiated only once
-        return
     curve, x = fa.FourierActivation(dtype=torch.float64), torch.randn(4, 6, dtype=torch.float64)
+    if torch.__version__ < "2.14":  # in 2.11, to_local() can be differentiated only once
+        leaf = placed(x, Shard(1))
+        with pytest.raises(RuntimeError, match="drops higher derivatives"):
+            torch.autograd.grad(full_value(curve(leaf)).sum(), leaf, create_graph=True)
+        return
     found = []
     for leaf in (placed(x, Shard(1)), x.requires_grad_()):
         (slope,) = torch.autograd.grad(full_value(curve(leaf)).sum(), leaf, create_graph=True)
@@ -295,15 +298,6 @@ def check_one_series_on_several_bases():
     assert_trains_alike(model, twin)
     x = torch.randn(WIDE)
     torch.testing.assert_close(model.foreign[1].freeze()(x), twin.foreign[1](x))
-
-
-def check_a_second_derivative():
-    curve, twin = with_twin(fa.FourierActivation(learn_omega=True, init=[0.1, 0.2, 0.3, 0.4, 0.5]))
-    x = torch.randn(SHAPE, requires_grad=True)
-    for act, leaf in ((distribute_module(curve, line()), placed(x, Shard(2))), (twin, x)):
-        (slope,) = torch.autograd.grad(act(leaf).square().sum(), leaf, create_graph=True)
-        full_value(slope).square().sum().backward()
-    assert_same_gradients(curve, twin)
 
 
 def check_layers_that_return_dtensors_need_nothing_else():

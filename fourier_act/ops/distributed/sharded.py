@@ -13,6 +13,8 @@ from fourier_act.contract.formulas import is_noisy
 from fourier_act.contract.op import MAXOUT, Op
 from fourier_act.contract.results import dense_strides, memory_order
 
+_LOSES_HIGHER_DERIVATIVES = torch.__version__ < "2.14"
+
 
 def activate(
     on_shard: Callable[..., Tensor],
@@ -41,6 +43,8 @@ def activate(
     if seed is not None:
         seed = shard_seed(seed, mesh, [_axis(placement) is not None for placement in placements])
     local = on_shard(op, _placed(x, placements).to_local(), table, up, seed)
+    if _LOSES_HIGHER_DERIVATIVES and local.requires_grad and not torch.compiler.is_compiling():
+        local.register_hook(_refuse_create_graph)  # type: ignore[no-untyped-call]
 
     if op.functor == MAXOUT:
         last = x.dim() - 1
@@ -48,6 +52,14 @@ def activate(
         return _from_shard(local, mesh, placements, [*x.shape[:-2], x.shape[-1]])
     output = _from_shard(local, mesh, placements, x.shape, memory_order(x.shape, x.stride()))
     return _placed(output, [Replicate() if _axis(p) is None else p for p in given])
+
+
+def _refuse_create_graph(grad: Tensor) -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "create_graph=True through an activation of a DTensor needs torch 2.14 or later: in "
+            f"{torch.__version__}, to_local() silently drops higher derivatives"
+        )
 
 
 def _on_one_mesh(x: Tensor, table: Tensor | None, up: Tensor | None) -> DTensor:
