@@ -172,6 +172,11 @@ def children(module: nn.Module) -> dict[str, Any]:
     return table
 
 
+def state_metadata(state: object) -> Any:
+    """A state dict's notes, by module name. torch.save keeps them, and no loader asks for one."""
+    return getattr(state, "_metadata", {})
+
+
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     return not _persistence_is_visible or buffer not in module._non_persistent_buffers_set
 

@@ -2,12 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fourier_act.contract.arguments import checked_integer
+from fourier_act.contract.private import state_metadata
 from fourier_act.curves.curve import (
     Array,
     Base,
@@ -21,6 +24,7 @@ from fourier_act.curves.limits import brief, check_extent
 
 # A residual curve's coefficients have a name of their own, so nothing reads them as a plain series.
 RESIDUAL = "residual_coefficients"
+AXIS = "channel_axis"  # in a state dict's metadata
 # With these entries, the author's variants weight the harmonics or add a term.
 _VARIANTS = ("route_logits", "phi", "phase_eps", "kfact_inv")
 
@@ -100,10 +104,12 @@ def find_curves(checkpoint: object, name: str | None) -> dict[str, Curve]:
     if not chosen:
         raise ValueError(f"name must be one of {brief(list(modules))}, got {name!r}")
     different: dict[object, tuple[str, Curve]] = {}
+    axes = dict(_axes(checkpoint, ""))
     for module in chosen:
         curve = _curve_under(states[module], modules[module], _anneal_rate(checkpoint))
+        curve = replace(curve, axis=checked_integer(AXIS, axes.get(module, -1)))
         values = curve.coefficients
-        identity = (curve.omega, values.shape, values.tobytes(), curve.base)
+        identity = (curve.omega, values.shape, values.tobytes(), curve.axis, curve.base)
         different.setdefault(identity, (module, curve))
     return dict(different.values())
 
@@ -122,6 +128,18 @@ def _curve_under(state: dict[str, Tensor], prefix: str, anneal_rate: float | Non
 
 def _entries(value: object) -> Iterable[object]:
     return value.values() if isinstance(value, Mapping) else ()
+
+
+def _axes(value: object, key: str) -> Iterator[tuple[str, object]]:
+    """The channels' axis of each module that noted one."""
+    if not isinstance(value, Mapping):
+        return
+    notes = state_metadata(value)
+    for module, noted in notes.items() if isinstance(notes, Mapping) else ():
+        if isinstance(noted, Mapping) and AXIS in noted:
+            yield f"{key}.{module}".strip("."), noted[AXIS]
+    for name, child in value.items():
+        yield from _axes(child, f"{key}.{name}" if key else str(name))
 
 
 def _tensors(value: object, key: str) -> Iterator[tuple[str, Tensor]]:

@@ -15,7 +15,7 @@ from fourier_act.contract.checks import check_floating
 from fourier_act.contract.formulas import residual
 from fourier_act.contract.formulas.fourier import MAX_HARMONICS
 from fourier_act.contract.op import Op
-from fourier_act.curves.checkpoints import RESIDUAL, take_author_curve
+from fourier_act.curves.checkpoints import AXIS, RESIDUAL, take_author_curve
 from fourier_act.curves.curve import (
     IMAGENET,
     Curve,
@@ -335,6 +335,9 @@ class FourierActivation(Activation):
         super()._save_to_state_dict(state, prefix, keep_vars)
         if not self.learn_omega and self.omega != 1:
             state[prefix + "omega"] = _exact([self.omega])
+        if self.channels is not None:
+            # Not as an entry, which distributed checkpoints and PEFT would miss in older files.
+            private.state_metadata(state).get(prefix[:-1], {})[AXIS] = self.axis
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         errors: list[str] = rest[-1]

@@ -281,3 +281,13 @@ def test_a_checkpoint_without_a_curve_is_refused(path):
 def test_a_checkpoint_with_pickled_objects_is_not_loaded(path):
     torch.save({**authors_entries(), "options": argparse.Namespace()}, path)
     assert_refused(path, "not safe to load")
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_checkpoint_keeps_the_axis_of_the_channels(nested, tmp_path):
+    act = FourierActivation(channels=4, axis=1)
+    state = {"model": torch.nn.Sequential(act).state_dict()} if nested else act.state_dict()
+    torch.save(state, tmp_path / "model.pt")
+    assert FourierActivation.load(tmp_path / "model.pt").axis == 1
+    assert FourierActivation.load(tmp_path / "model.pt", axis=0).axis == 0
+    assert list(act.state_dict()) == ["coefficients"]
