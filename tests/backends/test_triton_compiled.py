@@ -22,8 +22,8 @@ pytestmark = [
 
 # The tests, and pytest's -k among them.
 PARTS = {
-    "skeletons": (["backends/test_triton.py"], "not definitions_keep"),
-    "functors in float64": (["backends/test_triton.py"], "definitions_keep"),
+    "skeletons": (["backends/test_triton.py"], "not (definitions_keep or harmonics or kinks)"),
+    "definitions in float64": (["backends/test_triton.py"], "definitions_keep"),
     "functors in float32": (
         [
             "promises/test_accuracy.py::test_values_and_gradients",
