@@ -68,7 +68,8 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_cuda", "The CUDA kernels.", -
 PyMODINIT_FUNC PyInit__cuda() {
   if (!fa::reader.initialise()) return nullptr;
   PyObject* module = PyModule_Create(&fa::definition);
-  if (module && PyModule_AddStringConstant(module, "source_hash", FA_SOURCE_HASH) < 0) {
+  if (module && (PyModule_AddStringConstant(module, "source_hash", FA_SOURCE_HASH) < 0 ||
+                 PyModule_AddStringConstant(module, "architectures", FA_ARCHITECTURES) < 0)) {
     Py_CLEAR(module);
   }
   return module;

@@ -3,7 +3,7 @@
 import argparse
 import platform
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
 
@@ -107,9 +107,22 @@ def _wrong_results(backend: str, device: str) -> list[str]:
 
 def _describe(device: str) -> str:
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)  # The table of backends says why.
+        warnings.simplefilter("ignore", RuntimeWarning)  # The reasons are printed instead.
         backend = backends.backend_for(device)
     if device == "cpu":
         return f"{torch.get_num_threads()} thread(s); runs the {backend} backend"
     gpu = torch.cuda.get_device_properties(device)
-    return f"{gpu.name}, compute capability {gpu.major}.{gpu.minor}; runs the {backend} backend"
+    text = f"{gpu.name}, compute capability {gpu.major}.{gpu.minor}; runs the {backend} backend"
+    reasons = "; and ".join(_passed_over(device))
+    return f"{text}, because {reasons}" if reasons else text
+
+
+def _passed_over(gpu: str) -> Iterator[str]:
+    """Why each backend that comes before this GPU's own does not load there."""
+    for name in backends.PREFERRED["cuda"]:
+        try:
+            backends.load(name, gpu)
+        except backends.BackendUnavailable as reason:
+            yield str(reason)
+        else:
+            return

@@ -22,6 +22,9 @@ FAMILIES = {
     "blackwell+tegra": "11.0",
     "rubin": "10.7+PTX",
 }
+# With no GPU to ask: sm_80's code also runs on A10, L4 and RTX 30 and 40, and sm_90's on H100. The
+# driver compiles the PTX for newer ones.
+USUAL = (80, 90)
 _ENTRY = re.compile(r"(?:sm_)?([1-9][0-9]?)\.?([0-9])([af]?)(\+ptx)?")
 
 
@@ -45,6 +48,13 @@ def parse(text: str) -> list[Architecture]:
                 )
             architectures.append(Architecture(number, match[3], bool(match[4])))
     return architectures
+
+
+def usual_flags(known: Collection[int]) -> list[str]:
+    """All come from the PTX of the oldest, since making PTX is most of nvcc's work."""
+    numbers = [number for number in USUAL if number in known]
+    codes = [f"sm_{number}" for number in numbers] + [f"compute_{n}" for n in numbers[:1]]
+    return [f"-gencode=arch=compute_{numbers[0]},code={code}" for code in codes]
 
 
 def gencode_flags(wanted: Iterable[Architecture], known: Collection[int]) -> list[str]:

@@ -18,8 +18,6 @@ from build_support.tools import NotBuilt, query
 from fourier_act import toolchain
 
 LIBRARY = "library.so"
-# With no GPU to ask, one architecture keeps the build short. Triton serves the older GPUs.
-DEFAULT_ARCHITECTURES = "9.0+PTX"
 NVCC_FLAGS = ["-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden,-fno-strict-aliasing"]
 NVCC_VARIABLES = ("NVCC_CCBIN", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 
@@ -60,7 +58,9 @@ def cuda() -> Recipe:
         nvcc += ["-ccbin", *host]
     kernels = sorted((toolchain.CSRC / "cuda").glob("*.cu"))
     units = {path.stem: [*gencode, str(path)] for path in kernels}
-    units["binding"] = _binding("cuda.cpp")
+    # backends/cuda.py names them when a GPU is not among them.
+    codes = " ".join(flag.partition(",code=")[2] for flag in gencode)
+    units["binding"] = [f'-DFA_ARCHITECTURES="{codes}"', *_binding("cuda.cpp")]
     link = [*nvcc, *gencode, "-shared", "-cudart=static", "-Xlinker=--exclude-libs=ALL"]
     return _recipe([*nvcc, *NVCC_FLAGS], units, link, context)
 
@@ -106,12 +106,16 @@ def _find_nvcc() -> list[str]:
 def _gencode_flags(nvcc: list[str]) -> list[str]:
     wanted = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
     if wanted.lower() in ("", "native", "auto"):
-        wanted = _installed_gpus() or DEFAULT_ARCHITECTURES
+        wanted = _installed_gpus()
     listed = query(*nvcc, "--list-gpu-arch")
     known = [int(number) for number in re.findall(r"compute_(\d+)", listed)]
-    if flags := architectures.gencode_flags(architectures.parse(wanted), known):
-        return flags
-    raise NotBuilt(f"{nvcc[0]} compiles for none of the architectures {wanted}")
+    if wanted:
+        flags = architectures.gencode_flags(architectures.parse(wanted), known)
+    else:
+        flags, wanted = architectures.usual_flags(known), str(architectures.USUAL)
+    if not flags:
+        raise NotBuilt(f"{nvcc[0]} compiles for none of the architectures {wanted}")
+    return flags
 
 
 def _installed_gpus() -> str:

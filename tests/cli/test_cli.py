@@ -7,6 +7,7 @@ import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -86,6 +87,22 @@ def test_info_says_why_a_backend_did_not_load(capsys, monkeypatch):
     found = rows(capsys.readouterr().out)["Backends"]
     assert found["reference"] == "works"
     assert found["cpu"] == "unavailable: its library is missing"
+
+
+def test_info_says_what_a_gpu_falls_to_and_why(monkeypatch):
+    def load(name, device):
+        if name == "cuda":
+            raise fa.BackendUnavailable(f"its library cannot run on {device}")
+
+    gpu = mock.Mock(major=7, minor=5)
+    gpu.name = "Tesla T4"
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
+    monkeypatch.setattr(backends, "backend_for", lambda device: "triton")
+    monkeypatch.setattr(backends, "load", load)
+    assert info._describe("cuda:1") == (
+        "Tesla T4, compute capability 7.5; runs the triton backend, "
+        "because its library cannot run on cuda:1"
+    )
 
 
 def test_info_reports_a_call_that_raises(capsys, monkeypatch):

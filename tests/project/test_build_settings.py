@@ -73,8 +73,8 @@ def test_a_list_is_fitted_to_the_compiler(text, expected):
 @pytest.mark.parametrize(
     ("setting", "nvidia_smi", "expected"),
     [
-        ("", None, ["sm_90", "compute_90"]),
-        ("", "echo no driver; exit 9", ["sm_90", "compute_90"]),
+        ("", None, ["sm_80", "sm_90", "compute_80"]),
+        ("", "echo no driver; exit 9", ["sm_80", "sm_90", "compute_80"]),
         ("", "echo 12.0; echo 8.6; echo 8.6", ["sm_86", "sm_120", "compute_120"]),
         ("native", "echo 8.9", ["sm_89", "compute_89"]),
         ("8.0", "echo 8.9", ["sm_80"]),
@@ -87,6 +87,16 @@ def test_the_architectures_that_are_compiled(program, monkeypatch, setting, nvid
     *kernels, _binding = recipes.cuda().compile
     assert kernels
     assert all(codes(command) == expected for command in kernels)
+
+
+def test_with_no_gpu_in_sight_one_ptx_serves_every_architecture(program):
+    flags = [flag for flag in recipes.cuda().compile[0] if flag.startswith("-gencode")]
+    assert {flag.partition(",")[0] for flag in flags} == {"-gencode=arch=compute_80"}
+    program("nvcc", "echo compute_70 compute_80")
+    assert codes(recipes.cuda().compile[0]) == ["sm_80", "compute_80"]
+    program("nvcc", "echo compute_70")
+    with pytest.raises(tools.NotBuilt, match="none of the architectures"):
+        recipes.cuda()
 
 
 def test_an_nvcc_too_new_for_every_architecture(program, monkeypatch):
