@@ -1,120 +1,118 @@
 // One vector through a functor, the gate and dropout. The elementwise and row skeletons share it.
 #pragma once
-#include "cuda/plan.h"
+#include "cuda/arguments.h"
+#include "cuda/clamp.h"
+#include "cuda/queue.h"
 #include "cuda/random.h"
-#include "cuda/vectors.h"
-#include "functors/functor.h"
 
 namespace fa::gpu {
 namespace {
 
-// A thread's lanes, by their indices in the contiguous results.
-struct Lanes {
-  int64_t index, gap;
-  int count;
-};
-
-// This is also the `arguments` that the functor reads.
-template <class Functor, class T, int N, bool PerLane>
+// Where a thread's lanes are different channels, the functor gets them transposed.
+template <class Functor, class T, Skeleton In>
 class Evaluator {
  public:
   using Scalar = typename T::Scalar;
-  using Bits = typename T::Bits;
-  using Raw = Vector<T, N>;
-  using V = typename Raw::V;
+  using V = typename Vector<T>::V;
 
-  const Sizes sizes;
+  FA_INLINE Evaluator(const Plan& plan, int64_t channel)
+      : plan_(plan), transposition_(plan.shared), arguments_(plan, channel) {}
 
-  // The parameters are row `channel` of the table. With PerLane they are `channels` rows from
-  // there.
-  FA_INLINE Evaluator(const Plan& plan, int64_t channel, int channels)
-      : sizes(plan.sizes),
-        plan_(plan),
-        row_(static_cast<const Scalar*>(plan.table) + channel * plan.width),
-        seed_(plan.seed ? load_now(plan.seed) : 0) {
-#pragma unroll
-    for (int j = 0; j != kHeld; ++j) {
-      const Scalar* column = row_ + (j < plan.width ? j : 0);
-      if constexpr (PerLane) {
-#pragma unroll
-        for (int i = 0; i < N; ++i) {
-          held_[j].lanes[i] = load_now(column + (i < channels ? i * plan.width : 0));
-        }
-      } else {
-        held_[j] = V::repeat(load_now(column));
-      }
-    }
+  FA_INLINE void store(void* to, const Step<T>& step, const V& values) const {
+    Vector<T>::store(static_cast<typename T::Bits*>(to) + step.index, Vector<T>::pack(values),
+                     step.count);
   }
 
-  FA_INLINE V parameter(int j) const { return kHeld ? held_[j] : V::repeat(__ldg(row_ + j)); }
-  FA_INLINE V constant(int j) const { return V::repeat(numbers().constants[j]); }
-  FA_INLINE V noise() const { return noise_; }
-
-  FA_INLINE void store(void* to, const Lanes& lanes, const V& values) const {
-    Raw::store(static_cast<Bits*>(to) + lanes.index, values, lanes.count, lanes.gap);
-  }
-
-  FA_INLINE void forward(const Lanes& lanes, const V& x, const Raw& up) {
-    draw_noise(lanes);
-    V value = Functor::value(point_of<Functor>(x, *this), *this);
-    if (plan_.dropout) value = drop(value, draw_kept(lanes));
-    if (plan_.up) value = value * up.unpack();
-    store(plan_.value, lanes, value);
+  FA_INLINE void forward(const Step<T>& step, V x) {
+    draw_noise(step);
+    if (clamps()) x = limited(x, numbers().gate_max);
+    transpose(x);
+    V value = finished(Functor::value(point_of<Functor>(x, arguments_), arguments_));
+    if (plan_.has(kDropout)) value = drop(value, kept_lanes(step));
+    if (plan_.has(kGate)) value = times_up(value, step.up);
+    store(plan_.value, step, value);
   }
 
   // Hands dx to `use_dx`. With `all_results` it then writes dup and the value, where they are
   // wanted, and hands dup to `use_dup`.
   template <class Sums, class UseDx, class UseDup>
-  FA_INLINE void backward(const Lanes& lanes, const V& x, const Raw& up, const Raw& grad,
-                          Sums& sums, bool all_results, UseDx use_dx, UseDup use_dup) {
-    draw_noise(lanes);
-    V gated = grad.unpack();
-    uint32_t kept = 0;
-    if (plan_.dropout) kept = draw_kept(lanes), gated = drop(gated, kept);
-    if (plan_.up) gated = gated * up.unpack();
-    const auto at = point_of<Functor>(x, *this);
-    use_dx(Functor::backward(at, gated, *this, sums));
+  FA_INLINE void backward(const Step<T>& step, V x, Sums& sums, bool all_results, UseDx use_dx,
+                          UseDup use_dup) {
+    draw_noise(step);
+    V gated = step.grad.unpack();
+    uint32_t kept = 0, at_gate_max = 0;
+    if (plan_.has(kDropout)) kept = kept_lanes(step), gated = drop(gated, kept);
+    if (plan_.has(kGate)) {
+      step.set_aside[kUpAside] = step.up, step.set_aside[kGradAside] = step.grad;
+      gated = times_up(gated, step.up);
+      if (clamps()) {
+        at_gate_max = lanes_at_limit(x, numbers().gate_max), x = limited(x, numbers().gate_max);
+      }
+    }
+    transpose(x, gated);
+    if (In == Skeleton::kElementwise && plan_.has(kLimitsActivation)) {
+      gated = zeroed(gated, values_at_limit<Functor>(x, arguments_, numbers().activation_max));
+    }
+    const auto at = point_of<Functor>(x, arguments_);
+    V dx = Functor::backward(at, gated, arguments_, sums);
+    transpose(dx);
+    if (clamps()) dx = zeroed(dx, at_gate_max);
+    use_dx(dx);
     if (!all_results) return;
 
-    V value = Functor::value(at, *this);
-    if (plan_.dropout) value = drop(value, kept);
-    if (plan_.up) {
-      const V dup = grad.unpack() * value;
-      if (plan_.dup) store(plan_.dup, lanes, dup);
+    V value = finished(Functor::value(at, arguments_));
+    if (plan_.has(kDropout)) value = drop(value, kept);
+    if (plan_.has(kGate)) {
+      forget_memory();
+      const Vector<T> up = step.set_aside[kUpAside], grad = step.set_aside[kGradAside];
+      V dup = grad.unpack() * value;
+      if (clamps()) dup = through_clamped_up(dup, up, numbers().up);
+      if (plan_.has(kDup)) store(plan_.dup, step, dup);
       use_dup(dup);
-      value = value * up.unpack();
+      if (plan_.has(kValue)) value = times_up(value, up);
     }
-    if (plan_.value) store(plan_.value, lanes, value);
+    if (plan_.has(kValue)) store(plan_.value, step, value);
   }
 
  private:
-  static constexpr int kHeld = Functor::fixed_loops ? Functor::max_width : 0;
+  static constexpr int N = T::lanes;
+  static constexpr bool kMayTranspose =
+      In == Skeleton::kElementwise && Functor::max_width > 0 && N > 1;
 
-  FA_INLINE const Numbers<Scalar>& numbers() const {
-    if constexpr (kIsDouble<V>) {
-      return plan_.in_float64;
-    } else {
-      return plan_.in_float32;
+  FA_INLINE const Numbers<Scalar>& numbers() const { return numbers_of<Scalar>(plan_); }
+  FA_INLINE bool clamps() const { return In == Skeleton::kElementwise && plan_.has(kClamps); }
+
+  FA_INLINE V times_up(const V& values, const Vector<T>& up) const {
+    return values * (clamps() ? clamped_up(up, numbers().up) : up.unpack());
+  }
+
+  // The functor's value as the gate gets it.
+  FA_INLINE V finished(V value) const {
+    transpose(value);
+    return clamps() ? limited(value, numbers().activation_max) : value;
+  }
+
+  // Into the functor's order of lanes, or back.
+  template <class... Packs>
+  FA_INLINE void transpose(Packs&... packs) const {
+    if constexpr (kMayTranspose) {
+      if (plan_.has(kTransposed)) (transposition_(packs.lanes), ...);
     }
   }
 
-  FA_INLINE void draw_noise(const Lanes& lanes) {
+  FA_INLINE void draw_noise(const Step<T>& step) {
     if constexpr (Functor::noisy) {
-      const Draws draws = draw<N>(seed_, kNoiseStream, plan_.first + lanes.index, lanes.gap);
+      const Draws draws = draw<N>(plan_.seed, kNoiseStream, plan_.first + step.index);
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        noise_.lanes[i] = Scalar(draws[i]) * Scalar(0x1p-16) + Scalar(0x1p-17);
+        arguments_.draws.lanes[i] = Scalar(draws[i]) * Scalar(0x1p-16) + Scalar(0x1p-17);
       }
+      transpose(arguments_.draws);
     }
   }
 
-  // A bit for each lane that dropout keeps.
-  FA_INLINE uint32_t draw_kept(const Lanes& lanes) const {
-    const Draws draws = draw<N>(seed_, kDropoutStream, plan_.first + lanes.index, lanes.gap);
-    uint32_t kept = 0;
-#pragma unroll
-    for (int i = 0; i < N; ++i) kept |= uint32_t(draws[i] >= plan_.drop_threshold) << i;
-    return kept;
+  FA_INLINE uint32_t kept_lanes(const Step<T>& step) const {
+    return draw_kept<N>(plan_.seed, plan_.first + step.index, plan_.drop_threshold);
   }
 
   // It multiplies, so that a dropped NaN stays one.
@@ -125,15 +123,17 @@ class Evaluator {
   }
 
   const Plan& plan_;
-  const Scalar* const row_;
-  const uint64_t seed_;
-  V held_[kHeld ? kHeld : 1], noise_;
+  const Transposition<N> transposition_;
+  Arguments<Functor, V> arguments_;
 };
 
+// The blocks that must fit a multiprocessor, which bounds a thread's registers. A rational of any
+// degrees would spill, and is bound by its arithmetic.
+template <class Functor>
+constexpr int kLeastBlocks = Functor::rows == kRowsScaled && !Functor::fixed_loops ? 1 : 2;
+
 // Whether a backward pass needs the functor's value.
-FA_INLINE bool needs_value(const Plan& plan) {
-  return uintptr_t(plan.value) | uintptr_t(plan.dup) | uintptr_t(plan.dup_sums);
-}
+FA_INLINE bool needs_value(const Plan& plan) { return plan.has(kValue | kDup | kPairs | kDupSums); }
 
 }  // namespace
 }  // namespace fa::gpu

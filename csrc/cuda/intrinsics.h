@@ -1,4 +1,4 @@
-// Single GPU instructions. The tests' host emulation brings its own file of this name.
+// Single GPU instructions.
 #pragma once
 #include <stdint.h>
 
@@ -6,30 +6,48 @@ namespace fa::gpu {
 
 // Hides where a number came from. The compiler otherwise rebuilds each address of a loop from the
 // thread's coordinates, and keeps all of those in registers.
-template <class Word64>
-__device__ __forceinline__ void make_opaque(Word64& word) {
-  asm("" : "+l"(word));
+template <class Word>
+__device__ __forceinline__ void make_opaque(Word& word) {
+  if constexpr (sizeof(Word) == 8) {
+    asm volatile("" : "+l"(word));
+  } else {
+    asm volatile("" : "+r"(word));
+  }
 }
 
-// A load that the thread waits for here, by adding a zero that the compiler must keep. The GPU
-// counts outstanding loads together, so a first use inside a loop would wait for the next vector
-// too.
-__device__ __forceinline__ float load_now(const float* from) {
-  float x = __ldg(from);
-  asm volatile("add.f32 %0, %0, 0f00000000;" : "+f"(x));
-  return x;
+// Keeps the compiler from holding in registers what the thread has put into memory.
+__device__ __forceinline__ void forget_memory() { asm volatile("" ::: "memory"); }
+
+// Starts a copy from device memory to shared memory, which takes no registers while it is under
+// way. Before sm_80 the thread waits for it here.
+template <class Item>
+__device__ __forceinline__ void start_copy(Item* to, const void* from) {
+#if __CUDA_ARCH__ >= 800
+  const uint32_t address = uint32_t(__cvta_generic_to_shared(to));
+  if constexpr (sizeof(Item) == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
+  } else {
+    static_assert(sizeof(Item) == 8);
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(address), "l"(from) : "memory");
+  }
+#else
+  *to = *static_cast<const Item*>(from);
+#endif
 }
 
-__device__ __forceinline__ double load_now(const double* from) {
-  double x = __ldg(from);
-  asm volatile("add.f64 %0, %0, 0d0000000000000000;" : "+d"(x));
-  return x;
+// Makes a group of the copies that the thread has started since the last group, if any.
+__device__ __forceinline__ void end_copy_group() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
 }
 
-__device__ __forceinline__ int64_t load_now(const int64_t* from) {
-  int64_t x = __ldg(from);
-  asm volatile("add.s64 %0, %0, %1;" : "+l"(x) : "l"(int64_t(blockIdx.z)));  // grids are one deep
-  return x;
+// Waits for all of the thread's groups but the latest few.
+template <int Latest>
+__device__ __forceinline__ void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(Latest) : "memory");
+#endif
 }
 
 // Within 2 ulps. A subnormal result becomes 0.

@@ -13,7 +13,14 @@ namespace {
 
 template <class Functor, class Scalar>
 void prepare_numbers(Plan& plan) {
-  Numbers<Scalar> numbers = {{}, Scalar(plan.keep_scale)};
+  const Clamp& clamp = plan.clamp;
+  const auto limit = [](double given) { return Scalar(given < INFINITY ? given : NAN); };
+  const Scalar cap = limit(clamp.up_softcap);
+  Numbers<Scalar> numbers = {{},
+                             Scalar(plan.keep_scale),
+                             limit(clamp.gate_max),
+                             limit(clamp.activation_max),
+                             {limit(clamp.up_limit), cap, 1 / cap, Scalar(clamp.up_offset)}};
   Functor::prepare(plan.constants, numbers.constants);
   if constexpr (std::is_same_v<Scalar, double>) {
     plan.in_float64 = numbers;
@@ -22,30 +29,21 @@ void prepare_numbers(Plan& plan) {
   }
 }
 
-template <class Functor, class T, bool PerLane>
-Kernel elementwise_kernel(const Call& call) {
-  return {
-      call.grad ? elementwise<Functor, T, PerLane, true> : elementwise<Functor, T, PerLane, false>,
-      prepare_numbers<Functor, typename T::Scalar>, Skeleton::kElementwise, T::lanes, PerLane};
-}
-
 template <class Functor, class T>
 Kernel functor_kernel(const Call& call) {
-  if (call.width > Functor::max_width || (call.per_channel && !Functor::channelwise)) return {};
-  if (call.rows != kRowsUnchanged) {
-    if constexpr (Functor::rows != kRowsUnchanged) {
-      // A table's sums need registers twice over here, so there are fewer lanes.
-      constexpr int N = Functor::max_width && T::lanes > 4 ? 4 : T::lanes;
-      if (call.rows != Functor::rows) return {};
-      return {call.grad ? rows<Functor, T, N, true> : rows<Functor, T, N, false>,
-              prepare_numbers<Functor, typename T::Scalar>, Skeleton::kRows, N, false};
+  if (call.width > Functor::max_width) return {};
+  const auto prepare = prepare_numbers<Functor, typename T::Scalar>;
+  if (call.rows == kRowsUnchanged) {
+    return {call.grad ? elementwise<Functor, T, true> : elementwise<Functor, T, false>, prepare,
+            Skeleton::kElementwise, T::lanes, Functor::fixed_loops};
+  }
+  if constexpr (Functor::rows != kRowsUnchanged) {
+    if (call.rows == Functor::rows && !call.per_channel && !call.clamped && !call.packed) {
+      return {call.grad ? rows<Functor, T, true> : rows<Functor, T, false>, prepare,
+              Skeleton::kRows, T::lanes, false};
     }
-    return {};
   }
-  if constexpr (Functor::channelwise && Functor::fixed_loops && T::lanes > 1) {
-    if (call.per_channel && call.inner == 1) return elementwise_kernel<Functor, T, true>(call);
-  }
-  return elementwise_kernel<Functor, T, false>(call);
+  return {};
 }
 
 template <class T, class... Functors>

@@ -8,6 +8,11 @@ namespace fa::gpu {
 constexpr int kThreads = 256, kWarp = 32;
 // The most additions that go into one float32 sum.
 constexpr int kMaxRun = 256;
+// The bytes of x and grad together that each thread has on their way from device memory.
+constexpr int kQueueBytes = 64;
+// For a transposition, a warp lays out each four lanes as a plane. This many floats apart, two
+// planes fall into different banks.
+constexpr int kPlaneFloats = 4 * kWarp + 16;
 
 // A row is cut into segments, whose elements share their sums. A thread holds a vector of adjacent
 // elements, its lanes, and never leaves its segment. A block is some segments wide. Its tile, in
@@ -16,11 +21,25 @@ struct Tiling {
   int64_t segments, segment_length;
   int segment_bits, vector_bits;  // the base-2 logarithms of a block's segments and vectors
   uint32_t segment_blocks, column_chunks;
-  int column_span, row_span;  // what a block covers in all its steps
-  int column_step, row_step;  // one of them is 0
-  int64_t x_step, up_step, grad_step, output_step, output_stride;
-  bool lanes_down;  // a thread's lanes are one column of adjacent rows instead
+  int column_span, row_span;           // what a block covers in all its steps
+  int column_step, row_step;           // one of them is 0
+  int64_t x_step, up_step, grad_step;  // in bytes
+  int64_t output_step, output_stride;
+  // The bits of a thread's index that differ among those with the same columns, or the same row of
+  // the table.
+  int same_columns, same_parameters;
 };
+
+// Each warp has a part of the block's shared memory. It starts with the queue of x and grad. The
+// others are at these offsets, and take no room when the call does not need them.
+struct SharedMemory {
+  int up_queue, transposition, set_aside, column_sums[2], table_sums, warp_bytes;
+};
+
+// The row skeleton's passes over a row. A row that several blocks share takes a launch for each.
+enum Pass : int { kMeasurePass, kFunctorPass, kDxPass, kEveryPass };
+// The room for what a block has found out about its part of such a row, in one pass.
+constexpr int kTallyBytes = 32;
 
 // A result that blocks add up in chunks. Chunk 0 goes to `total` and the others to `partials`.
 struct Sum {
@@ -29,18 +48,50 @@ struct Sum {
 };
 enum SumOf : int { kTableSum, kDxSum, kDupSum, kSumCount };
 
+// Here and in Numbers an absent limit is NaN, which nothing reaches.
+template <class Scalar>
+struct UpLimits {
+  Scalar limit, softcap, inverse_softcap, offset;
+};
+
 template <class Scalar>
 struct Numbers {
-  Scalar constants[kMaxConstants], keep_scale;
+  Scalar constants[kMaxConstants], keep_scale, gate_max, activation_max;
+  UpLimits<Scalar> up;
+};
+
+// What a loop branches on. A bit is quicker to test than an address.
+enum Option : uint32_t {
+  kGate = 1 << 0,
+  kDropout = 1 << 1,
+  kValue = 1 << 2,
+  kDx = 1 << 3,
+  kDtable = 1 << 4,
+  kDup = 1 << 5,
+  kDxSums = 1 << 6,
+  kDupSums = 1 << 7,
+  // The functor sees each warp's lanes transposed, so that a thread's are rows of one channel.
+  kTransposed = 1 << 8,
+  kClamps = 1 << 9,
+  kLimitsActivation = 1 << 10,
+  // x and up alternate, and so do dx and dup, which kPairs then stands for.
+  kAlternates = 1 << 11,
+  kPairs = 1 << 12,
 };
 
 struct Plan : Call {
+  uint32_t options;
   union {
     Numbers<float> in_float32;
     Numbers<double> in_float64;
   };
   Tiling tiling;
+  SharedMemory shared;
   Sum sums[kSumCount];
+  Pass pass;
+  char* tallies;
+
+  __host__ __device__ bool has(uint32_t any) const { return options & any; }
 };
 
 enum class Skeleton { kElementwise, kRows, kMaxout };
@@ -50,7 +101,7 @@ struct Kernel {
   void (*prepare)(Plan&);  // fills in its Numbers
   Skeleton skeleton;
   int lanes;
-  bool per_lane;  // each lane has parameters of its own
+  bool sums_in_registers;  // those of the table
 };
 
 // One source file each, so that they compile side by side.

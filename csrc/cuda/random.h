@@ -1,5 +1,6 @@
 // The 16-bit draws of a thread's lanes.
 #pragma once
+#include "call.h"
 #include "math/philox.h"
 
 namespace fa::gpu {
@@ -22,22 +23,34 @@ FA_INLINE Draws draws_of_counter(uint64_t seed, uint32_t stream, uint64_t counte
   return {uint32_t(words[0]) | words[1] << 32, uint32_t(words[2]) | words[3] << 32};
 }
 
-// For the N elements from `index` on, `gap` apart. An aligned vector takes one turn of the loop.
+// For the N elements from `index` on. An aligned vector takes one turn of the loop.
 template <int N>
-FA_INLINE Draws draw(uint64_t seed, uint32_t stream, uint64_t index, int64_t gap) {
-  Draws source = {}, found = {};
-  bool fresh = true;
+__device__ __noinline__ Draws draw(const int64_t* key, uint32_t stream, uint64_t index) {
+  const uint64_t seed = __ldg(key);
+  const int slot = index % 8;
+  Draws first = {}, last = {};
 #pragma unroll 1
-  for (int i = 0; i < N; ++i, index += gap) {
-    if (fresh) source = draws_of_counter(seed, stream, index / 8);
-    const int slot = index % 8;
-    if (N == 1) return {source[slot], 0};
-    if (i == 0 && gap == 1 && slot % N == 0) return {slot ? source.high : source.low, source.high};
-    found.low = found.low >> 16 | (N == 8 ? found.high : source[slot]) << 48;
-    found.high = found.high >> 16 | uint64_t(source[slot]) << 48;
-    fresh = slot + gap >= 8;
+  for (int counter = 0; counter * 8 < slot + N; ++counter) {
+    last = draws_of_counter(seed, stream, index / 8 + counter);
+    if (!counter) first = last;
   }
-  return found;
+  if (!slot) return first;
+  if (slot >= 4) first = {first.high, last.low}, last.low = last.high;
+  const int bits = slot % 4 * 16;
+  const auto shifted = [&](uint64_t low, uint64_t high) {
+    return low >> bits | high << 1 << (63 - bits);
+  };
+  return {shifted(first.low, first.high), shifted(first.high, last.low)};
+}
+
+// A bit for each of those elements that dropout keeps.
+template <int N>
+__device__ __noinline__ uint32_t draw_kept(const int64_t* key, uint64_t index, uint32_t threshold) {
+  const Draws draws = draw<N>(key, kDropoutStream, index);
+  uint32_t kept = 0;
+#pragma unroll
+  for (int i = 0; i < N; ++i) kept |= uint32_t(draws[i] >= threshold) << i;
+  return kept;
 }
 
 }  // namespace

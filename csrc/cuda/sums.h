@@ -1,40 +1,38 @@
 // Sums over a block's threads, always in the same order.
 #pragma once
-#include "cuda/plan.h"
-#include "math/pack.h"
+#include "cuda/shared.h"
 
 namespace fa::gpu {
 namespace {
 
-// Shared memory with this many slots for each thread.
-template <class Scalar>
-constexpr int kSlots = 64 / sizeof(Scalar);
-
-template <class Scalar>
-FA_INLINE Scalar& slot(int i, int thread = threadIdx.x) {
-  __shared__ Scalar slots[kSlots<Scalar>][kThreads];
-  return slots[i][thread];
-}
-
-// Adds up slots `first` to `first + count` over the threads that are equal modulo `groups`, a power
-// of two. The first thread of each group writes `kept` of its totals, `stride` apart.
-// Every thread of the block calls this, and may fill its slots again straight after.
+// Adds up the first `count` Cells at `offset`, over the threads whose indices differ only in the
+// bits of `among`. The first of those writes `kept` totals. Every thread of the block calls this.
 template <class Scalar, class Result>
-__device__ __noinline__ void write_totals(int first, int count, int groups, Result* to, int stride,
-                                          int kept) {
-  const int thread = threadIdx.x;
-  __syncthreads();
+__device__ __noinline__ void write_totals(int warp_bytes, int offset, int count, int among,
+                                          Result* to, int kept) {
+  const Cells<Scalar> own(warp_bytes, offset);
 #pragma unroll 1
-  for (int half = blockDim.x / 2; half >= groups; half /= 2) {
-    if (thread < half) {
-#pragma unroll 1
-      for (int i = first; i < first + count; ++i) slot<Scalar>(i) += slot<Scalar>(i, thread + half);
+  for (int i = 0; i < count; ++i) {
+    Scalar sum = own[i];
+#pragma unroll
+    for (int bit = 1; bit < kWarp; bit *= 2) {
+      const Scalar other = __shfl_xor_sync(~0u, sum, bit);
+      if (among & bit) sum += other;
     }
-    __syncthreads();
+    own[i] = sum;
   }
-  if (thread >= groups) return;
+  __syncthreads();
+  if (threadIdx.x & among) return;
+  const int warps = among & -kWarp;
 #pragma unroll 1
-  for (int i = 0; i < kept; ++i) to[i * stride] = Result(slot<Scalar>(first + i));
+  for (int i = 0; i < kept; ++i) {
+    Scalar sum = own[i];
+#pragma unroll 1
+    for (int other = warps; other; other = (other - 1) & warps) {
+      sum += Cells<Scalar>(warp_bytes, offset, threadIdx.x + other)[i];
+    }
+    to[i] = Result(sum);
+  }
 }
 
 template <class Scalar>
@@ -43,58 +41,81 @@ FA_INLINE Scalar* chunk_of(const Sum& sum, uint32_t chunk) {
                : static_cast<Scalar*>(sum.total);
 }
 
-// A functor's `sums`: one thread's gradient of each column of the table, for each lane or for all.
-// They stay in registers when the functor has fixed loops, and in local memory when not.
-template <class Functor, class V, bool PerLane>
-struct TableSums {
+// A functor's `sums`: one thread's gradient of each column of the table. They can be InRegisters
+// when the functor has fixed loops, and are otherwise in shared memory.
+template <class Functor, class V, bool InRegisters>
+class TableSums {
+ public:
   using Scalar = typename V::Scalar;
-  static constexpr int kWidth = Functor::max_width;
 
-  std::conditional_t<PerLane, V, Scalar> columns[kWidth ? kWidth : 1];
   bool enabled;
 
-  FA_INLINE explicit TableSums(const Plan& plan) : enabled(kWidth && plan.dtable) {
-    for_columns(plan, [&](int j) { columns[j] = 0; });
-  }
-
-  template <class Function>
-  FA_INLINE static void for_columns(const Plan& plan, Function function) {
-    if constexpr (Functor::fixed_loops) {
-#pragma unroll
-      for (int j = 0; j != kWidth; ++j) function(j);
-    } else {
+  FA_INLINE explicit TableSums(const Plan& plan)
+      : enabled(Functor::max_width && plan.has(kDtable)),
+        cells_(plan.shared.warp_bytes, plan.shared.table_sums) {
+    if (!InRegisters && enabled) {
 #pragma unroll 1
-      for (int j = 0; j < plan.width; ++j) function(j);
+      for (int j = 0; j < plan.width; ++j) cells_[j] = 0;
     }
   }
 
   FA_INLINE bool wanted() const { return enabled; }
 
   FA_INLINE void add(int j, const V& a, const V& b) {
-    if constexpr (PerLane) {
-      columns[j] = columns[j] + a * b;
+    if constexpr (InRegisters) {
+      held_[j] = a.dot(b, held_[j]);
     } else {
-      columns[j] = a.dot(b, columns[j]);
+      cells_[j] += a.dot(b, -0.0);
     }
   }
 
-  // Adds up each group of threads, into the `channels` rows of a table that start at `to`.
-  FA_INLINE void write(const Plan& plan, int groups, Scalar* to, int channels) const {
-    const int width = plan.width;
-    for_columns(plan, [&](int j) {
-      if constexpr (PerLane) {
+  // Adds them up over the threads with the same parameters, into `row` if that exists.
+  FA_INLINE void write(const Plan& plan, Scalar* row, bool exists) const {
 #pragma unroll
-        for (int i = 0; i < V::size; ++i) slot<Scalar>(i) = columns[j].lanes[i];
-        if (j < width) write_totals<Scalar>(0, V::size, groups, to + j, width, channels);
-      } else {
-        const int last = j % kSlots<Scalar>, start = j - last;
-        slot<Scalar>(last) = columns[j];
-        if (last + 1 == kSlots<Scalar> || j + 1 == (Functor::fixed_loops ? kWidth : width)) {
-          const int count = width - start <= last ? width - start : last + 1;
-          write_totals<Scalar>(0, count, groups, to + start, 1, channels ? count : 0);
-        }
-      }
-    });
+    for (int j = 0; j != kHeld; ++j) {
+      if (j < plan.width) cells_[j] = held_[j];
+    }
+    write_totals<Scalar>(plan.shared.warp_bytes, plan.shared.table_sums, plan.width,
+                         plan.tiling.same_parameters, row, exists ? plan.width : 0);
+  }
+
+ private:
+  static constexpr int kHeld = InRegisters ? Functor::max_width : 0;
+
+  const Cells<Scalar> cells_;
+  Scalar held_[kHeld ? kHeld : 1] = {};
+};
+
+// One thread's sums of dx or dup for each lane. Shared memory holds them, which leaves the
+// registers to calls that do not want them.
+template <class V, SumOf Which>
+struct ColumnSums {
+  using Scalar = typename V::Scalar;
+
+  FA_INLINE static void clear(const Plan& plan) {
+    if (!plan.has(kOption)) return;
+#pragma unroll
+    for (int i = 0; i < V::size; ++i) cells(plan)[i] = 0;
+  }
+
+  FA_INLINE static void add(const Plan& plan, const V& values) {
+    if (!plan.has(kOption)) return;
+#pragma unroll
+    for (int i = 0; i < V::size; ++i) cells(plan)[i] += values.lanes[i];
+  }
+
+  FA_INLINE static void write(const Plan& plan, uint32_t chunk, int64_t column, int columns) {
+    if (!plan.has(kOption)) return;
+    write_totals<Scalar>(plan.shared.warp_bytes, offset(plan), V::size, plan.tiling.same_columns,
+                         chunk_of<Scalar>(plan.sums[Which], chunk) + column, columns);
+  }
+
+ private:
+  static constexpr Option kOption = Which == kDxSum ? kDxSums : kDupSums;
+
+  FA_INLINE static int offset(const Plan& plan) { return plan.shared.column_sums[Which - kDxSum]; }
+  FA_INLINE static Cells<Scalar> cells(const Plan& plan) {
+    return {plan.shared.warp_bytes, offset(plan)};
   }
 };
 

@@ -1,6 +1,7 @@
 // The four dtypes, and how a thread's lanes move between memory and a Pack.
 #pragma once
 #include "cuda/primitives.h"
+#include "cuda/shared.h"
 
 namespace fa::gpu {
 namespace {
@@ -55,41 +56,41 @@ struct Float64 {
   }
 };
 
-// What the lanes past the end of a row hold. Padding x with a real element and the gradient with
-// zero leaves every sum as it is.
+// What the lanes past the end of a row hold. A gradient of zero leaves every sum as it is, since
+// each functor that is built in has finite derivatives at 0. A row's extremes need a real element.
 enum Padding { kPadWithFirst, kPadWithZero };
 
-// N elements as they lie in memory. One access moves them when they are all there, adjacent and
-// aligned. `count` of them exist, at least one, and they are `gap` elements apart.
-template <class T, int N>
-struct Vector {
+// A thread's adjacent elements as they lie in memory. One access moves them when they are all there
+// and aligned. `count` of them exist, which may be 0 or less, or more than all. The other cases are
+// not inlined, since a copy for each operand of each kernel would take much of the build's time.
+template <class T>
+struct alignas(T::lanes * sizeof(typename T::Bits)) Vector {
   using Bits = typename T::Bits;
+  static constexpr int N = T::lanes, kBytes = N * sizeof(Bits), kWords = kBytes / 4;
   using V = PackOf<typename T::Scalar, N>;
-  static constexpr int kBytes = N * sizeof(Bits), kWords = kBytes / 4;
-  static_assert(kBytes == 8 || kBytes == 16);
+  using Access = std::conditional_t<kBytes == 16, uint4, uint2>;
 
   uint32_t words[kWords];
 
-  template <Padding padding>
-  FA_INLINE static Vector load(const Bits* from, int count, int64_t gap = 1) {
-    if constexpr (N > 1) {
-      if (!whole(from, count, gap)) {
-        const uint32_t first = __ldg(from), pad = padding == kPadWithFirst ? first : 0;
-        Vector vector = {{first}};
-#pragma unroll
-        for (int i = 1; i < N; ++i) {
-          const uint32_t element = i < count ? __ldg(from + i * gap) : pad;
-          vector.words[i * kWords / N] |= element << shift(i);
-        }
-        return vector;
-      }
+  FA_INLINE static bool whole(uintptr_t address, int count) {
+    return (count >= N) & (N == 1 || uint32_t(address) % kBytes == 0);
+  }
+
+  FA_INLINE static Vector load(const Bits* from, int count, Padding padding) {
+    if (whole(uintptr_t(from), count)) {
+      return __builtin_bit_cast(Vector, __ldg(reinterpret_cast<const Access*>(from)));
     }
-    if constexpr (kBytes == 16) {
-      const uint4 all = __ldg(reinterpret_cast<const uint4*>(from));
-      return {{all.x, all.y, all.z, all.w}};
+    return load_singly(from, count, padding);
+  }
+
+  // To an address in shared memory. It has arrived once the thread has waited for its copies.
+  __device__ __noinline__ static void start_load(uint32_t address, const void* from, int count,
+                                                 Padding padding) {
+    Vector* const to = shared_at<Vector>(address);
+    if (whole(uintptr_t(from), count)) {
+      start_copy(to, from);
     } else {
-      const uint2 all = __ldg(reinterpret_cast<const uint2*>(from));
-      return {{all.x, all.y}};
+      *to = count > 0 ? load_singly(static_cast<const Bits*>(from), count, padding) : Vector{};
     }
   }
 
@@ -100,33 +101,65 @@ struct Vector {
     return values;
   }
 
-  FA_INLINE static void store(Bits* to, const V& values, int count, int64_t gap = 1) {
-    uint32_t words[kWords];
+  FA_INLINE static Vector pack(const V& values) {
+    Vector vector;
 #pragma unroll
-    for (int w = 0; w < kWords; ++w) words[w] = T::word(values.lanes, w);
-    if constexpr (N > 1) {
-      if (!whole(to, count, gap)) {
-#pragma unroll
-        for (int i = 0; i < N; ++i) {
-          if (i == 0 || i < count) to[i * gap] = Bits(words[i * kWords / N] >> shift(i));
-        }
-        return;
-      }
-    }
-    if constexpr (kBytes == 16) {
-      *reinterpret_cast<uint4*>(to) = uint4{words[0], words[1], words[2], words[3]};
-    } else {
-      *reinterpret_cast<uint2*>(to) = uint2{words[0], words[1]};
+    for (int w = 0; w < kWords; ++w) vector.words[w] = T::word(values.lanes, w);
+    return vector;
+  }
+
+  FA_INLINE static void store(Bits* to, const Vector& vector, int count) {
+    if (whole(uintptr_t(to), count)) {
+      *reinterpret_cast<Access*>(to) = __builtin_bit_cast(Access, vector);
+    } else if constexpr (N > 1) {
+      if (count > 0) store_singly(to, vector, count);
     }
   }
 
  private:
-  FA_INLINE static bool whole(const Bits* at, int count, int64_t gap) {
-    return (count >= N) & (gap == 1) & (uint32_t(uintptr_t(at)) % kBytes == 0);
-  }
   // Where element i starts in its word.
   FA_INLINE static int shift(int i) { return i * sizeof(Bits) % 4 * 8; }
+
+  FA_INLINE static Vector load_singly(const Bits* from, int count, Padding padding) {
+    const uint32_t first = __ldg(from), pad = padding == kPadWithFirst ? first : 0;
+    Vector vector = {{first}};
+#pragma unroll
+    for (int i = 1; i < N; ++i) {
+      vector.words[i * kWords / N] |= (i < count ? __ldg(from + i) : pad) << shift(i);
+    }
+    return vector;
+  }
+
+  __device__ __noinline__ static void store_singly(Bits* to, Vector vector, int count) {
+    __builtin_assume(__isGlobal(to));
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (i < count) to[i] = Bits(vector.words[i * kWords / N] >> shift(i));
+    }
+  }
 };
+
+template <class T>
+struct Pair {
+  Vector<T> first, second;
+};
+
+// From two adjacent vectors to their even and their odd elements, or with Back the other way.
+template <bool Back, class T>
+__device__ __noinline__ Pair<T> unzip(Pair<T> pair) {
+  constexpr int N = T::lanes;
+  struct Elements {
+    typename T::Bits at[2 * N];
+  };
+  const Elements given = __builtin_bit_cast(Elements, pair);
+  Elements moved;
+#pragma unroll
+  for (int i = 0; i < 2 * N; ++i) {
+    const int apart = i % 2 * N + i / 2;
+    moved.at[Back ? i : apart] = given.at[Back ? apart : i];
+  }
+  return __builtin_bit_cast(Pair<T>, moved);
+}
 
 // How many of `left` things to take, as an int.
 FA_INLINE int up_to(int most, int64_t left) {

@@ -65,7 +65,7 @@ def _target(dtype: torch.dtype) -> str:
 
 
 def _fused(run: Callable[..., None]) -> Backend:
-    return Fused("cpu", run, run, strided_rows=True, clamps=True, interleaves=True)
+    return Fused("cpu", run, run, strided_rows=True, interleaves=True)
 
 
 def load(device: torch.device, functor: str, dtype: torch.dtype) -> Backend:

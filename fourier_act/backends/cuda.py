@@ -1,35 +1,17 @@
 """The fused CUDA kernels, on PyTorch's current stream and with its allocator."""
 
-from types import ModuleType
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from fourier_act.backends import native
+from fourier_act.backends.device import on_device_of_x
 from fourier_act.backends.fused import Fused
 from fourier_act.backends.interface import Backend, BackendUnavailable
-from fourier_act.contract import private
 
 
 def allocate(x: Tensor, size: int) -> Tensor:
     """The workspace for a call's partial sums."""
     return x.new_empty(size, dtype=torch.uint8)
-
-
-def _fused(library: ModuleType) -> Backend:
-    enter, leave, current_stream = private.cuda_calls()
-    launch = library.run
-
-    def run(*arguments: Any) -> None:
-        index = arguments[2].get_device()
-        previous = enter(index)
-        try:
-            launch(current_stream(index), allocate, *arguments)
-        finally:
-            leave(previous)
-
-    return Fused("cuda", run, run)
 
 
 def load(device: torch.device, functor: str, dtype: torch.dtype) -> Backend:
@@ -47,7 +29,9 @@ def load(device: torch.device, functor: str, dtype: torch.dtype) -> Backend:
     if problem:
         major, minor = torch.cuda.get_device_capability(device)
         raise BackendUnavailable(
-            f"its library cannot run on {device}: {problem}. Install the package again with an "
-            f"nvcc that the driver supports, and {major}.{minor} in TORCH_CUDA_ARCH_LIST"
+            f"its library, built for {library.architectures}, cannot run on {device}, which is "
+            f"sm_{major}{minor}: {problem}. Install the package again with an nvcc that the driver "
+            f"supports, and {major}.{minor} in TORCH_CUDA_ARCH_LIST"
         )
-    return _fused(library)
+    run = on_device_of_x(library.run, allocate)
+    return Fused("cuda", run, run, interleaves=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fourier_act.backends import packed
-from fourier_act.backends.interface import Backend, BackendUnavailable
+from fourier_act.backends.interface import Backend
 from fourier_act.backends.layout import Layout, plan
 from fourier_act.contract.formulas.plain import column_sums
 from fourier_act.contract.op import (
@@ -35,15 +35,12 @@ class Fused:
     backward_kernel: Callable[..., None]
     # Whether the kernels take row statistics along an axis that is not the innermost.
     strided_rows: bool = False
-    # Whether they take Op.clamp, and interleaved halves as they lie.
-    clamps: bool = False
+    # Whether they take interleaved halves as they lie.
     interleaves: bool = False
 
     def forward(
         self, op: Op, x: Tensor, table: Tensor | None, up: Tensor | None, seed: Tensor | None
     ) -> Tensor:
-        if op.clamp:
-            self._require_clamps()
         if op.packed:
             return self._packed_forward(op, x, table, seed)
         output = empty_output(op, x)
@@ -67,8 +64,6 @@ class Fused:
         grad: Tensor,
         wanted: Wanted,
     ) -> Gradients:
-        if op.clamp:
-            self._require_clamps()
         if op.packed:
             return self._packed_backward(op, x, table, seed, grad, wanted)
         table, axis = None if table is None else table.contiguous(), _channel_axis(op, table)
@@ -88,10 +83,6 @@ class Fused:
         layout, (x, up, grad_rows) = planned
         self.backward_kernel(op, layout, x, table, up, seed, grad_rows, *found)
         return found
-
-    def _require_clamps(self) -> None:
-        if not self.clamps:
-            raise BackendUnavailable(f"the {self.name} backend has no clamped gate")
 
     def _walks_packed(self, op: Op, x: Tensor, table: Tensor | None, seed: Tensor | None) -> bool:
         """Whether a kernel can take the halves where they lie, and write their gradients so."""

@@ -1,5 +1,7 @@
 """The CUDA library's PTX and host code, on the interpreter, against the reference backend."""
 
+import math
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,10 +14,24 @@ from ptx import cuda_backend
 from ptx.device import DEVICE
 from support.backends import Target, required
 from support.kernels import assert_close, assert_matches_reference, results
+from support.paths import ROOT
 
 from fourier_act import backends
 from fourier_act.contract.formulas import needs_seed, philox, signature
-from fourier_act.contract.op import COMPUTE_DTYPE, MAXOUT, ROWS_CENTERED, ROWS_SCALED, Op, Wanted
+from fourier_act.contract.op import (
+    COMPUTE_DTYPE,
+    GATE_FIRST,
+    INTERLEAVED,
+    MAXOUT,
+    ROWS_CENTERED,
+    ROWS_SCALED,
+    Op,
+    Wanted,
+)
+
+sys.path.append(str(ROOT))  # bench is not installed
+
+from bench import cuda_code
 
 pytestmark = pytest.mark.slow
 
@@ -35,6 +51,7 @@ OPS = [
     Op("rational", (3, 2, 2), rows=ROWS_SCALED),
     SCALED,
     CENTERED,
+    Op("residual", (1, 0, 1), (0.5, 0.0)),
     Op("silu"),
     Op("mpelu"),
     Op("eelu_noisy", (), (0.5,)),
@@ -97,9 +114,7 @@ def test_every_result_matches_the_reference(gpu, op, shape, dtype, data):
     x, grad = operand(shape, dtype, data.draw(kind)), operand(shape, dtype, data.draw(kind))
     up = operand(shape, dtype, data.draw(kind)) if data.draw(flag) else None
     op = op._replace(axis=1, dropout=data.draw(st.sampled_from([0.0, 0.3])))
-    table = table_for(
-        op, dtype, *shape[1:2] if op.functor != "rational" and data.draw(flag) else ()
-    )
+    table = table_for(op, dtype, *shape[1:2] if not op.rows and data.draw(flag) else ())
     dx, dtable = data.draw(flag), table is not None and data.draw(flag)
     dup = up is not None and data.draw(flag)
     summed = not op.rows and (x.dim() == 2 or table is None or table.dim() == 1)
@@ -136,7 +151,7 @@ def test_maxout_splits_ties_and_lets_nan_win(gpu, shape, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("op", [SCALED, CENTERED], ids=["scaled", "centered"])
-@pytest.mark.parametrize("length", [5, 300, 2500])
+@pytest.mark.parametrize("length", [5, 300, 2500, 36_001])
 def test_rows_with_ties_no_span_or_nan(gpu, op, length, dtype):
     x = torch.randint(1, 5, (7, length)).to(dtype)
     x[2], x[4, -1] = 1.5, torch.nan
@@ -146,9 +161,70 @@ def test_rows_with_ties_no_span_or_nan(gpu, op, length, dtype):
     check(gpu, op, x, table, None, operand(x.shape, dtype), Wanted(True, table is not None))
 
 
-def test_sums_over_one_long_row_move_on_to_float64(gpu):
-    x, table = torch.randn(1, 200_000), table_for(SCALED, torch.float32)
-    check(gpu, SCALED, x, table, None, torch.ones_like(x), Wanted(True, True))
+@pytest.fixture
+def launches():
+    """Each launch's (blocks, threads, dynamic shared bytes)."""
+    found, launch = [], DEVICE.launch
+
+    def noted(kernel, grid, block, arguments, shared_bytes):
+        found.append((math.prod(grid), math.prod(block), shared_bytes))
+        launch(kernel, grid, block, arguments, shared_bytes)
+
+    with mock.patch.object(DEVICE, "launch", noted):
+        yield found
+
+
+@pytest.mark.parametrize("wanted", [Wanted(True, True, True, True), Wanted(dtable=True)], ids=str)
+def test_a_few_long_rows_are_shared_among_many_blocks(gpu, launches, wanted):
+    x, up, grad = torch.randn(3, 2, 100_000)
+    check(gpu, SCALED._replace(dropout=0.1), x, table_for(SCALED, x.dtype), up, grad, wanted)
+    *passes, _sums = launches
+    assert len(passes) == 2 + (3 if wanted.dx else 2)
+    assert min(blocks for blocks, _, _ in passes) >= 50
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:3], ids=str)
+@pytest.mark.parametrize("harmonics", [1, 2, 64])
+def test_any_series_per_channel_moves_whole_vectors(gpu, harmonics, dtype):
+    op, x = Op("fourier", (harmonics, 0), (0.7,)), operand((70, 72), dtype)
+    check(gpu, op, x, table_for(op, dtype, 72), None, x, Wanted(True, True))
+    assert set(DEVICE.record.loads[0]) == {4, 16}  # The parameters go singly.
+    assert DEVICE.record.loads[0][16] == 2 * x.nbytes // 16
+
+
+@pytest.mark.parametrize("op", [FOURIER, OPS[3], Op("silu")], ids=lambda op: op.functor)
+@settings(max_examples=40, phases=[Phase.generate])
+@given(dtype=st.sampled_from(DTYPES), data=st.data())
+def test_clamped_and_interleaved_gates(gpu, op, dtype, data):
+    torch.manual_seed(0)
+    flag, limit = st.booleans(), st.sampled_from([math.inf, 0.75, 1.5])
+    rows, width = data.draw(st.sampled_from([(1, 1), (3, 13), (37, 40), (70, 264), (1, 4102)]))
+    clamp = data.draw(st.just(()) | st.tuples(limit, limit, limit, limit, st.just(0.5)))
+    op = op._replace(clamp=clamp, packed=data.draw(st.sampled_from([GATE_FIRST, INTERLEAVED])))
+    x = operand((rows, 2 * width), dtype, data.draw(st.sampled_from(["dense", "offset"])))
+    table = table_for(op, dtype, *[width] * data.draw(flag))
+    wanted = Wanted(True, table is not None, dx_sums=data.draw(flag))
+    check(gpu, op, x, table, None, operand((rows, width), dtype), wanted)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:3], ids=str)
+@pytest.mark.parametrize(
+    ("op", "gated", "per_channel", "column_sums"),
+    [(FOURIER, 0, 0, 0), (FOURIER, 1, 1, 1), (FOURIER_64, 0, 1, 0), (SCALED, 0, 0, 0)],
+)
+def test_the_machine_code_table_knows_the_blocks(
+    gpu, launches, op, gated, per_channel, column_sums, dtype
+):
+    x, table = operand((256, 8), dtype), table_for(op, dtype, *[8] * per_channel)
+    wanted = Wanted(True, True, gated, False, column_sums, gated and column_sums)
+    results(gpu, op, x, table, x if gated else None, None, x, wanted)
+    options = cuda_code.Options(table.shape[-1], gated, per_channel, column_sums)
+    for direction, (_, *block) in zip(["forward", "backward"], launches, strict=False):
+        kernel = cuda_code.Kernel("elementwise", "", direction, 16 // dtype.itemsize, 0, 0, 0, {})
+        # A small shared call needs fewer threads, but each has the same bytes.
+        threads, shared_bytes = kernel.block(options)
+        assert block[1] * threads == shared_bytes * block[0]
+        assert block[0] == threads or not per_channel
 
 
 @pytest.mark.parametrize("op", [FOURIER, SCALED], ids=["elementwise", "rows"])
@@ -284,6 +360,8 @@ def test_the_backend_says_why_it_is_unavailable(library):
         assert "ROCm" in reason()
     with library.failing("no kernel image"):
         assert "no kernel image" in reason()
+        assert f"built for {library.module.architectures}, cannot run" in reason()
+        assert "sm_70" in reason()
         assert "7.0 in TORCH_CUDA_ARCH_LIST" in reason()
 
 

@@ -12,7 +12,6 @@ from torch import nn
 from torch.nn import functional as F
 
 import fourier_act as fa
-from fourier_act import backends
 from fourier_act.contract.op import Op
 from fourier_act.functional import gated
 from fourier_act.modules.mlp import gated_feed_forward, packed_feed_forward
@@ -51,15 +50,6 @@ FORMS = {
 }
 
 
-@pytest.fixture
-def clamping(backend):
-    if not getattr(backends.load(backend.name, backend.device), "clamps", True):
-        with pytest.raises(fa.BackendUnavailable, match="no clamped gate"):
-            gated(torch.ones(2, device=backend.device), clamp=EVERY_LIMIT)
-        pytest.skip("its kernels have no clamp")
-    return backend
-
-
 def call(form, x, activation, clamp):
     operands = x.chunk(2, -1) if form == "apart" else (x, None)
     return gated(*operands, activation, clamp=clamp, interleaved=form == "interleaved")
@@ -84,9 +74,9 @@ def off_the_kinks(shape, dtype, device):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_familys_gate(clamping, family, form, dtype):
+def test_each_familys_gate(backend, family, form, dtype):
     activation, clamp, theirs = FAMILIES[family]
-    x = off_the_kinks((3, 2 * 603), dtype, clamping.device)
+    x = off_the_kinks((3, 2 * 603), dtype, backend.device)
     wide = x.detach().double().requires_grad_()
     torch.testing.assert_close(
         with_gradients(call(form, x, activation, clamp), x),
@@ -98,9 +88,9 @@ def test_each_familys_gate(clamping, family, form, dtype):
 
 @pytest.mark.parametrize("form", ["apart", "interleaved"])
 @pytest.mark.parametrize("name", ["fourier", "raf", "snake", "eelu", "abs_relu", "maxout"])
-def test_an_activation_learns_under_every_limit(clamping, name, form):
-    module = fa.get_activation(name, 43, device=clamping.device, dtype=torch.float64)
-    x = off_the_kinks((7, 86), torch.float64, clamping.device)
+def test_an_activation_learns_under_every_limit(backend, name, form):
+    module = fa.get_activation(name, 43, device=backend.device, dtype=torch.float64)
+    x = off_the_kinks((7, 86), torch.float64, backend.device)
     leaves = [x, *module.parameters()]
     torch.manual_seed(0)
     found = call(form, x, module, EVERY_LIMIT)
@@ -109,9 +99,9 @@ def test_an_activation_learns_under_every_limit(clamping, name, form):
     torch.testing.assert_close(with_gradients(found, leaves), with_gradients(expected, leaves))
 
 
-def test_the_gradient_is_0_at_a_limit_and_nan_passes_them_all(clamping):
+def test_the_gradient_is_0_at_a_limit_and_nan_passes_them_all(backend):
     pairs = [(1.5, 1), (1, 2), (1, -2), (math.inf, math.inf), (math.nan, 1), (1, math.nan)]
-    x = torch.tensor(pairs, device=clamping.device, requires_grad=True)
+    x = torch.tensor(pairs, device=backend.device, requires_grad=True)
     y = gated(x, None, "identity", clamp=fa.Clamp(gate_max=1.5, up_limit=2))
     assert y[:4, 0].tolist() == [1.5, 2, -2, 3]
     assert y[4:].isnan().all()
@@ -134,8 +124,8 @@ def test_one_kernel_each_way_keeps_the_projection_and_writes_its_gradient():
 
 
 @pytest.mark.parametrize("shape", [(2,), (0, 6), (3, 0), (4, 3, 10)], ids=str)
-def test_interleaved_halves_of_any_layout(clamping, shape):
-    x = off_the_kinks(shape[::-1], torch.float64, clamping.device)
+def test_interleaved_halves_of_any_layout(backend, shape):
+    x = off_the_kinks(shape[::-1], torch.float64, backend.device)
     x = x.permute(*range(len(shape))[::-1])
     module = fa.PReLU(3, axis=1, device=x.device) if len(shape) == 3 else fa.SiLU()
     found = call("interleaved", x, module, EVERY_LIMIT)
@@ -169,9 +159,9 @@ class Block(nn.Module):
     "activation", [fa.SiLU, fa.FourierActivation, fa.AbsReLU, nn.Softplus], ids=lambda a: a.__name__
 )
 @pytest.mark.parametrize("form", FORMS)
-def test_in_a_block(clamping, form, activation, recompute):
-    block = Block(form, activation(), recompute).to(clamping.device, torch.float64)
-    x = (2 * inputs.normal((9, 6), torch.float64, clamping.device)).requires_grad_()
+def test_in_a_block(backend, form, activation, recompute):
+    block = Block(form, activation(), recompute).to(backend.device, torch.float64)
+    x = (2 * inputs.normal((9, 6), torch.float64, backend.device)).requires_grad_()
     leaves = [x, *block.parameters()]
     found, expected = (with_gradients(each(x), leaves) for each in (block, block.by_hand))
     torch.testing.assert_close(found, expected)
