@@ -1,12 +1,13 @@
 """The Triton backend: on a GPU, or on CPU tensors in Triton's interpreter."""
 
 import math
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
+from fourier_act.backends.device import on_device_of_x
 from fourier_act.backends.fused import Fused
 from fourier_act.backends.interface import Backend, BackendUnavailable
 from fourier_act.backends.layout import Layout
@@ -64,11 +65,14 @@ def _call(op: Op) -> Call:
     else:
         functor = _generated(op.functor)
     threshold = philox.drop_threshold(op.dropout) if op.dropout else None
-    scale, packed = philox.keep_scale(op.dropout), bool(op.packed)
-    return Call(functor, constants, op.rows, op.centering, threshold, scale, packed, op.first)
+    scale = philox.keep_scale(op.dropout)
+    return Call(
+        functor, constants, op.rows, op.centering, threshold, scale, op.packed, op.first, op.clamp
+    )
 
 
 def forward(
+    stream: int,
     op: Op,
     layout: Layout,
     x: Tensor,
@@ -78,14 +82,28 @@ def forward(
     output: Tensor,
 ) -> None:
     if op.functor == MAXOUT:
-        launches.maxout(layout, x, None, output)
+        launches.maxout(stream, layout, x, None, output)
     else:
         launches.activate(
-            _call(op), layout, x, table, up, seed, None, None, None, None, output, None, None
+            stream,
+            _call(op),
+            layout,
+            x,
+            table,
+            up,
+            seed,
+            None,
+            None,
+            None,
+            None,
+            output,
+            None,
+            None,
         )
 
 
 def backward(
+    stream: int,
     op: Op,
     layout: Layout,
     x: Tensor,
@@ -97,9 +115,9 @@ def backward(
     *others: Tensor | None,
 ) -> None:
     if op.functor != MAXOUT:
-        launches.activate(_call(op), layout, x, table, up, seed, grad, dx, *others)
+        launches.activate(stream, _call(op), layout, x, table, up, seed, grad, dx, *others)
     elif dx is not None:
-        launches.maxout(layout, x, grad, dx)
+        launches.maxout(stream, layout, x, grad, dx)
 
 
 def _check_interpreter(device: torch.device) -> None:
@@ -133,4 +151,9 @@ def load(device: torch.device, functor: str, dtype: torch.dtype) -> Backend:
         _generated(functor)
     elif functor == "residual":
         _generated("gelu")  # If the source of one base can be saved, so can the others'.
-    return Fused("triton", forward, backward)
+    # The interpreter has no device to enter, and no stream.
+    kernels = [
+        partial(kernel, 0) if runtime.INTERPRETED else on_device_of_x(kernel)
+        for kernel in (forward, backward)
+    ]
+    return Fused("triton", kernels[0], kernels[1], interleaves=True)

@@ -3,21 +3,25 @@
 import triton.language as tl
 
 from fourier_act_triton.call import unpack
-from fourier_act_triton.runtime import kernel, loop_bound
+from fourier_act_triton.runtime import Kernel, loop_bound
 from fourier_act_triton.sums import by_channel, by_table_row
 from fourier_act_triton.tiles import (
     apply,
     in_elements,
     indices,
     locate,
+    locate_pairs,
     read,
+    read_operands,
+    read_pairs,
     read_parameters,
     split,
     write,
+    write_pairs,
 )
 
 
-@kernel
+@Kernel
 def elementwise_kernel(
     x: tl.tensor,
     table: tl.tensor,
@@ -42,8 +46,6 @@ def elementwise_kernel(
     steps: tl.int64,
     channel_tiles: tl.int64,
     inner_tiles: tl.int64,
-    VALUE: tl.constexpr,
-    BACKWARD: tl.constexpr,
     PLAN: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = tl.float64 if x.dtype.element_ty.is_fp64() else tl.float32
@@ -56,6 +58,7 @@ def elementwise_kernel(
         channels = in_elements(channels, PLAN)
     else:
         inner = in_elements(inner, PLAN)
+    shape, tensors = (outer, channels, inner), (x, up, grad)
 
     if PLAN.per_channel:
         table += (tl.minimum(channel, channels - 1) * PLAN.width)[None, :, None]
@@ -86,7 +89,7 @@ def elementwise_kernel(
             row_tile, inner_tile = tile, tl.full((), 0, tl.int64)
         else:
             row_tile, inner_tile = split(tile, inner_tiles)
-        place = locate(row_tile, channel, inner_tile, (outer, channels, inner), PLAN)
+        place = locate(row_tile, channel, inner_tile, shape, PLAN)
         mask = place[3]
         if table_sums is None:
             sums: tl.tuple = ()
@@ -97,20 +100,20 @@ def elementwise_kernel(
         else:
             sums = mask, running
 
-        by_x, by_up, sums = apply(
-            read(x, x_stride, place, PLAN),
-            place,
-            (up, up_stride, grad, grad_stride),
-            settings,
-            value,
-            dup,
-            sums,
-            VALUE,
-            BACKWARD,
-            PLAN,
-        )
+        if PLAN.interleaved:
+            pairs = locate_pairs(
+                row_tile, channel_tile if PLAN.columns else inner_tile, shape, PLAN
+            )
+            even, odd = read_pairs(x, pairs, PLAN)
+            operands = even, odd, even if grad is None else read(grad, grad_stride, place, PLAN)
+        else:
+            operands = read_operands(tensors, (x_stride, up_stride, grad_stride), place, PLAN)
+        by_x, by_up, sums = apply(tensors, operands, place, settings, value, dup, sums, PLAN)
         if dx is not None:
-            write(dx, by_x, place)
+            if PLAN.interleaved:
+                write_pairs(dx, by_x, by_up, pairs)
+            else:
+                write(dx, by_x, place)
         if len(running) > 0:
             running = sums[1]
         if dx_sums is not None:

@@ -1,24 +1,24 @@
-"""The host's side of a call: the workspace, and one launch or two. Nothing waits for the device."""
+"""The host's side of a call: the workspace, and its launches. Nothing waits for the device."""
 
 import torch
 from torch import Tensor
 
-from fourier_act_triton import runtime
 from fourier_act_triton.call import Call
 from fourier_act_triton.elementwise import elementwise_kernel
 from fourier_act_triton.maxout import maxout_kernel
 from fourier_act_triton.plan import (
-    TILE_GROWTH,
-    WARPS,
+    DX_PASS,
+    FUNCTOR_PASS,
+    MEASURE_PASS,
     Layout,
     divide_up,
     plan_launch,
     plan_maxout,
+    plan_pass,
+    plan_total,
 )
-from fourier_act_triton.rows import rows_kernel
+from fourier_act_triton.rows import TALLIES, rows_kernel
 from fourier_act_triton.sums import total_kernel
-
-TOTAL_TILE = 2048
 
 
 def _workspace(total: Tensor | None, chunks: int, wide: bool = False) -> Tensor | None:
@@ -29,6 +29,7 @@ def _workspace(total: Tensor | None, chunks: int, wide: bool = False) -> Tensor 
 
 
 def activate(
+    stream: int,
     call: Call,
     layout: Layout,
     x: Tensor,
@@ -44,42 +45,51 @@ def activate(
     dup_sums: Tensor | None,
 ) -> None:
     """Fills each result that is given. The forward pass has no `grad`, and only `value`."""
-    functor, itemsize, device = call.functor, x.element_size(), x.get_device()
+    itemsize, queue = x.element_size(), (x.get_device(), stream)
     per_channel = table is not None and table.dim() == 2 and layout[1] > 1
     column_sums = (dx_sums is not None) + (dup_sums is not None)
     plan, programs, chunks, counts = plan_launch(
-        functor, layout, itemsize, call.statistics, call.drops, per_channel, dtable is not None,
-        column_sums, call.packed,
+        call.functor, layout, itemsize, call.statistics, call.drops, per_channel,
+        dtable is not None, column_sums, call.packed, call.clamps,
     )  # fmt: skip
     table_chunks = chunks if per_channel else programs
     # A row may have any number of tiles, which is too long a run for float32.
     table_partial = _workspace(dtable, table_chunks, wide=call.statistics > 0)
     dx_partial, dup_partial = _workspace(dx_sums, chunks), _workspace(dup_sums, chunks)
-    runtime.launch(
-        rows_kernel if call.statistics else elementwise_kernel, programs, plan.warps, device,
-        x, table, up, seed, grad, dx, dup, value, table_partial, dx_partial, dup_partial,
-        call.wide if itemsize == 8 else call.narrow, call.threshold, call.first_counter, *counts,
-        functor.value, functor.backward, plan,
-    )  # fmt: skip
+    tensors = x, table, up, seed, grad, dx, dup, value, table_partial
+    numbers = (
+        call.wide if itemsize == 8 else call.narrow,
+        call.threshold,
+        call.first_counter,
+        *counts,
+    )
+    if not call.statistics:
+        elementwise_kernel.launch(
+            queue, programs, plan, (*tensors, dx_partial, dup_partial), numbers
+        )
+    elif programs == chunks:
+        rows_kernel.launch(queue, programs, plan, (*tensors, None), numbers)
+    else:
+        tallies = x.new_empty((programs, TALLIES.value), dtype=torch.float64)
+        for row_pass in (MEASURE_PASS, FUNCTOR_PASS, DX_PASS)[: 2 if dx is None else 3]:
+            rows_kernel.launch(
+                queue, programs, plan_pass(plan, row_pass), (*tensors, tallies), numbers
+            )
 
     table_count = 0 if dtable is None or table_partial is dtable else dtable.numel()
     channels = layout[1] if column_sums and chunks > 1 else 0
     if table_count or channels:
-        # A shared table has few columns and many chunks, so each column gets a program.
-        columns = 8 * TILE_GROWTH
-        table_columns = columns if per_channel else TILE_GROWTH
-        programs = max(divide_up(table_count, table_columns), divide_up(channels, columns))
-        runtime.launch(
-            total_kernel, programs, WARPS, device,
-            table_partial if table_count else None,
-            dx_partial if channels else None,
-            dup_partial if channels else None,
-            dtable, dx_sums, dup_sums, table_chunks, table_count, chunks, channels,
-            table_columns, columns, TOTAL_TILE,
+        plan = plan_total(per_channel)
+        programs = max(divide_up(table_count, plan.inner), divide_up(channels, plan.channels))
+        table_partial = table_partial if table_count else None
+        column_partials = (dx_partial, dup_partial) if channels else (None, None)
+        total_kernel.launch(
+            queue, programs, plan, (table_partial, *column_partials, dtable, dx_sums, dup_sums),
+            (table_chunks, table_count, chunks, channels),
         )  # fmt: skip
 
 
-def maxout(layout: Layout, x: Tensor, grad: Tensor | None, result: Tensor) -> None:
+def maxout(stream: int, layout: Layout, x: Tensor, grad: Tensor | None, result: Tensor) -> None:
     """Fills `result` with dx where there is a `grad`, and otherwise with the output."""
     plan, programs, _, counts = plan_maxout(*layout[:3], x.element_size())
-    runtime.launch(maxout_kernel, programs, WARPS, x.get_device(), x, grad, result, *counts, plan)
+    maxout_kernel.launch((x.get_device(), stream), programs, plan, (x, grad, result), counts)

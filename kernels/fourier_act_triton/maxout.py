@@ -2,11 +2,11 @@
 
 import triton.language as tl
 
-from fourier_act_triton.runtime import convert, kernel, loop_bound
+from fourier_act_triton.runtime import Kernel, convert, loop_bound
 from fourier_act_triton.tiles import in_elements, indices, load, split
 
 
-@kernel
+@Kernel
 def maxout_kernel(
     x: tl.tensor,
     grad: tl.tensor,

@@ -7,7 +7,7 @@ A `Plan` is compiled into the kernel, so it never depends on the number of rows.
 the device either, which keeps the order of each sum fixed.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from math import gcd
 from typing import NamedTuple
@@ -18,10 +18,16 @@ from fourier_act_triton.runtime import INTERPRETED
 Layout = tuple[int, int, int, int, int, int]
 
 CENTERED = 1  # of Call.statistics
+INTERLEAVED = 3  # of Call.packed
+# The row skeleton's passes. A row that several programs share takes a launch for each.
+MEASURE_PASS, FUNCTOR_PASS, DX_PASS, EVERY_PASS = range(4)
 WARPS = 4
 VECTOR_BYTES = 16
 # With more parameters than this, a running sum for each of them and each element would spill.
 MAX_SUMS_IN_REGISTERS = 12
+# With more than this, few programs fit a multiprocessor, so each loads further ahead. Per channel
+# each lane has parameters too, and a thread takes fewer lanes.
+WIDE_TABLE = 6
 # A program that loops takes more steps once there are this many, a few waves on a large GPU.
 ENOUGH_PROGRAMS = 3072
 MAX_STEPS = 64
@@ -31,13 +37,21 @@ LONGEST_FLOAT32_RUN = 256
 MAX_TILE_CHANNELS = 64
 # More warps would leave each thread too few registers.
 MAX_ROW_WARPS = 8
+# Fewer programs than this leave most of a large GPU idle, so long rows are then cut into parts.
+FEW_ROWS, MAX_PARTS = 256, 256
+# A row of no more tiles is not worth the launches of its parts.
+TILES_OF_A_LAUNCH = 8
+TOTAL_TILE, TOTAL_COLUMNS = 2048, 8
 # The interpreter's time goes by the number of tiles, and hardly by their size.
 TILE_GROWTH = 32 if INTERPRETED else 1
 
 
-@dataclass(frozen=True)
-class Plan:
-    """All that a kernel is specialised on, beside its functor, dtype and optional tensors."""
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Plan(str):
+    """All that a kernel is specialised on, beside its dtype and optional tensors.
+
+    It is the text of its fields too, because Triton writes each constexpr as JSON for a JIT hook.
+    """
 
     rows: int
     channels: int
@@ -53,12 +67,19 @@ class Plan:
     per_channel: bool = False
     sums_in_memory: bool = False
     drops: bool = False
+    clamps: bool = False
     packed: bool = False  # dx and dup are the halves of one tensor
+    interleaved: bool = False  # x and up alternate, and so do dx and dup
     centered: bool = False  # in the row skeleton, which otherwise scales
+    row_pass: int = EVERY_PASS
+    functor: DeviceFunctor | None = None
     sizes: tuple[int, ...] = ()
     width: int = 0
     noisy: bool = False
     looped: bool = False
+
+    def __new__(cls, **fields: object) -> "Plan":
+        return super().__new__(cls, repr(sorted(fields.items())))
 
 
 class Launch(NamedTuple):
@@ -67,12 +88,6 @@ class Launch(NamedTuple):
     chunks: int
     # outer, channels, inner, the three strides, steps, channel_tiles, inner_tiles
     counts: tuple[int, ...]
-
-
-@cache
-def _interned(plan: Plan) -> Plan:
-    """Triton compares the plan at each launch, which is quick for the same object."""
-    return plan
 
 
 def divide_up(count: int, size: int) -> int:
@@ -112,7 +127,8 @@ def plan_launch(
     per_channel: bool,
     table_sums: bool,
     column_sums: int,
-    packed: bool = False,
+    packed: int = 0,
+    clamps: bool = False,
 ) -> Launch:
     """For the elementwise and row skeletons. `column_sums` counts those that are wanted."""
     outer, channels, inner, *strides = layout
@@ -120,21 +136,24 @@ def plan_launch(
     by_channel = bool(per_channel or column_sums)
     columns = by_channel and inner == 1
     dense = outer == 1 or all(stride == inner for stride in strides)
-    flat = dense and not (by_channel or statistics)
+    flat = dense and not (by_channel or statistics or packed == INTERLEAVED)
     if flat:
         outer, inner, strides = 1, elements, [0, 0, 0]
     in_memory = table_sums and bool(
         statistics or functor.looped or functor.width > MAX_SUMS_IN_REGISTERS
     )
-    # A loop shares out the cost of the last reduction, or of loading each column's parameters.
-    stepping = table_sums or columns
     streaming = not (in_memory or statistics or functor.looped)
+    # A loop shares out the cost of the last reduction, or of loading many parameters.
+    stepping = table_sums or columns or (streaming and functor.width > WIDE_TABLE)
 
     alignment = gcd(8, channels if columns else inner, *strides)
+    tiles_ahead = 3 if functor.width > WIDE_TABLE else 2
     if streaming:
         # A loop has loads in flight for its later steps. Philox has a set-up to share out.
         vectors = 1 if stepping or alignment < 8 else 4 if drops or functor.noisy else 2
         per_thread = vectors * VECTOR_BYTES // itemsize
+        if columns and per_channel and functor.width > WIDE_TABLE:
+            per_thread, tiles_ahead = min(per_thread, 4), 8
     else:
         # As many as the registers hold, to share out the cost of each reduction.
         per_thread = 4 if itemsize == 8 else 8 if in_memory and not functor.looped else 16
@@ -164,26 +183,35 @@ def plan_launch(
         chunk_bytes = (sums + column_sums * channels) * (8 if statistics else max(itemsize, 4))
         affordable = int(WORKSPACE_SHARE * elements * itemsize / max(chunk_bytes, 1))
         # More sums take more registers, so fewer programs fill the GPU.
-        enough = ENOUGH_PROGRAMS // (2 if streaming and (per_channel or functor.width > 6) else 1)
+        enough = ENOUGH_PROGRAMS // (
+            2 if streaming and (per_channel or functor.width > WIDE_TABLE) else 1
+        )
         chunks = _chunks(tiles, max(tiles * channel_tiles // enough, 1), affordable)
     steps = divide_up(tiles, chunks)
     chunks = divide_up(tiles, steps)
+    if statistics and chunks < FEW_ROWS and inner_tiles > TILES_OF_A_LAUNCH:
+        # A row's parts take the place of the blocks of channels, and `steps` tiles each.
+        steps = divide_up(inner_tiles, min(MAX_PARTS, 4 * FEW_ROWS // outer))
+        chunks, channel_tiles = outer, divide_up(inner_tiles, steps)
 
     plan = Plan(
-        rows,
-        tile_channels,
-        tile_inner,
-        alignment,
+        rows=rows,
+        channels=tile_channels,
+        inner=tile_inner,
+        alignment=alignment,
         flat=flat,
         columns=columns,
         whole=not flat and inner_tiles == 1,
         stepping=stepping,
-        stages=3 if stepping and streaming else 1,
+        stages=1 + tiles_ahead if stepping and streaming else 1,
         warps=size // (32 * per_thread) if statistics else WARPS,
         per_channel=per_channel,
         sums_in_memory=in_memory,
         drops=drops,
-        packed=packed,
+        clamps=clamps,
+        packed=packed not in (0, INTERLEAVED),
+        interleaved=packed == INTERLEAVED,
+        functor=functor,
         centered=statistics == CENTERED,
         sizes=functor.sizes,
         width=functor.width,
@@ -193,7 +221,21 @@ def plan_launch(
     lengths = (channels // alignment, 1) if columns else (channels, inner // alignment)
     units = [stride // alignment for stride in strides]
     counts = (outer, *lengths, *units, steps, channel_tiles, inner_tiles)
-    return Launch(_interned(plan), chunks * channel_tiles, chunks, counts)
+    return Launch(plan, chunks * channel_tiles, chunks, counts)
+
+
+@cache
+def plan_pass(plan: Plan, row_pass: int) -> Plan:
+    return replace(plan, row_pass=row_pass)
+
+
+@cache
+def plan_total(per_channel: bool) -> Plan:
+    """A tile is `rows` numbers. It is `channels` column sums wide, or `inner` sums of the table."""
+    columns = TOTAL_COLUMNS * TILE_GROWTH
+    # A shared table has few columns and many chunks, so each column gets a program.
+    of_table = columns if per_channel else TILE_GROWTH
+    return Plan(rows=TOTAL_TILE, channels=columns, inner=of_table, alignment=1)
 
 
 @lru_cache(maxsize=1024)
@@ -202,9 +244,8 @@ def plan_maxout(outer: int, pieces: int, dim: int, itemsize: int) -> Launch:
     size = _tile_size(32 * WARPS * VECTOR_BYTES // itemsize, outer * dim)
     side, alignment = _span(dim, size), gcd(8, dim)
     # Up to four pieces are a constant, which lets the compiler unroll their loop.
-    plan = Plan(size // side, 1, side, alignment, sizes=(pieces if pieces <= 4 else 0,))
+    sizes = (pieces if pieces <= 4 else 0,)
+    plan = Plan(rows=size // side, channels=1, inner=side, alignment=alignment, sizes=sizes)
     inner_tiles = divide_up(dim, side)
     programs = divide_up(outer, plan.rows) * inner_tiles
-    return Launch(
-        _interned(plan), programs, programs, (outer, pieces, dim // alignment, inner_tiles)
-    )
+    return Launch(plan, programs, programs, (outer, pieces, dim // alignment, inner_tiles))

@@ -14,7 +14,7 @@ import triton.language as tl
 from fourier_act_triton.call import DeviceFunctor
 from fourier_act_triton.primitives import reciprocal
 from fourier_act_triton.runtime import INTERPRETED, device_function, loop_bound
-from fourier_act_triton.sums import add
+from fourier_act_triton.sums import add, resumed
 
 FORM_A, FORM_B, FORM_C, FORM_N = map(tl.constexpr, range(4))
 NEAR = tl.constexpr(2.0**16)
@@ -118,6 +118,15 @@ def _dx(at: tl.tuple, grad: tl.tensor, FAR: tl.constexpr) -> tl.tensor:
 
 
 @device_function
+def _add(
+    sums: tl.tuple, j: tl.tensor, term: tl.tensor, now: tl.tensor, PLAN: tl.constexpr
+) -> tl.tuple:
+    if now is not None:
+        term = tl.reshape(tl.where(now, term, -0.0), (PLAN.rows, PLAN.channels, PLAN.inner))
+    return add(sums, j, term, PLAN)
+
+
+@device_function
 def _add_terms(
     at: tl.tuple,
     grad: tl.tensor,
@@ -125,8 +134,9 @@ def _add_terms(
     sums: tl.tuple,
     PLAN: tl.constexpr,
     FAR: tl.constexpr,
-    ADD: tl.constexpr,
+    now: tl.tensor,
 ) -> tl.tuple:
+    """`now` is None, or says which elements of the tile these are, as in `_again`."""
     M: tl.constexpr = PLAN.sizes[0]
     N: tl.constexpr = PLAN.sizes[1]
     FORM: tl.constexpr = PLAN.sizes[2]
@@ -136,11 +146,11 @@ def _add_terms(
         exponent = -inside[3]
         for k in tl.static_range((M if M > N else N) + 1):
             if k <= M:
-                sums = ADD(sums, k, _scaled(term, exponent, FAR).to(grad.dtype), PLAN)
+                sums = _add(sums, k, _scaled(term, exponent, FAR).to(grad.dtype), now, PLAN)
             if k <= N and (k > 0 or FORM == FORM_C):
                 signed = _signed(by_q, u, table[M + k], k) if FORM == FORM_A else by_q
                 signed = _scaled(term * signed, exponent + p[3] - inside[3], FAR)
-                sums = ADD(sums, PLAN.width - N - 1 + k, signed.to(grad.dtype), PLAN)
+                sums = _add(sums, PLAN.width - N - 1 + k, signed.to(grad.dtype), now, PLAN)
             term, exponent = term * u, exponent + step
     return sums
 
@@ -175,8 +185,12 @@ def _trusted(at: tl.tuple, PLAN: tl.constexpr, SLOPE: tl.constexpr) -> tl.tensor
 
 
 @device_function
-def _add_apart(totals: tl.tuple, j: tl.tensor, term: tl.tensor, PLAN: tl.constexpr) -> tl.tuple:
-    return totals[:j] + (totals[j] + term,) + totals[j + 1 :]  # noqa: RUF005
+def _picked(tile: tl.tensor, now: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """Each thread's element of this turn."""
+    SIZE: tl.constexpr = PLAN.rows * PLAN.channels * PLAN.inner
+    whole = tl.broadcast_to(tile, (PLAN.rows, PLAN.channels, PLAN.inner))
+    by_thread = tl.reshape(whole, (SIZE // now.shape[1], now.shape[1]))
+    return tl.sum(tl.where(now, by_thread, 0.0), 1, keep_dims=True)
 
 
 @device_function
@@ -197,29 +211,23 @@ def _again(
     TURNS: tl.constexpr = min(max(SIZE // (32 * PLAN.warps), 1), MAX_TURNS)
     SHAPE: tl.constexpr = SIZE // TURNS, TURNS
     FAR: tl.constexpr = _lifted(x, PLAN).dtype.is_fp64()
-    result, doubtful = tl.reshape(first[0], SHAPE), tl.reshape(first[1], SHAPE)
-    place, totals = tl.arange(0, TURNS)[None, :], ()
-    if len(sums) > 0:
-        WIDTH: tl.constexpr = PLAN.width
-        totals = (tl.full((SHAPE[0], 1), 0.0, x.dtype),) * WIDTH
-        # A thread's terms are added together, so those outside the tensor must be 0.
-        x, grad = tl.where(sums[0], x, 0.0), tl.where(sums[0], grad, 0.0)
+    place = tl.arange(0, TURNS)[None, :]
+    doubts = tl.sum(tl.reshape(first[1], SHAPE).to(tl.int32) << place, 1, keep_dims=True)
+    # For the value one tile does for both: x where it is doubtful, until its turn.
+    result = tl.reshape(tl.where(first[1], x, first[0]) if grad is None else first[0], SHAPE)
     for turn in range(loop_bound(first[2] * TURNS)):
         now, zero = place == turn, tl.where(turn < TURNS, 0.0, 1.0)
-        columns = [column + zero for column in table]
-        u = tl.sum(tl.where(now, tl.reshape(x, SHAPE), 0.0), 1, keep_dims=True)
+        columns = [_picked(each, now, PLAN) if PLAN.per_channel else each + zero for each in table]
+        u = _picked(tl.reshape(result, x.shape) if grad is None else x, now, PLAN)
         at = _evaluate(u.to(tl.float64), columns, PLAN, FAR)
         if grad is None:
             found = _value(at, FAR)
         else:
-            g = tl.sum(tl.where(now, tl.reshape(grad, SHAPE), 0.0), 1, keep_dims=True)
-            found, totals = (
-                _dx(at, g, FAR),
-                _add_terms(at, g, columns, totals, PLAN, FAR, _add_apart),
-            )
-        result = tl.where(now & doubtful, found.to(x.dtype), result)
-    for j in tl.static_range(len(totals)):
-        sums = add(sums, j, tl.reshape(tl.where(place == 0, totals[j], -0.0), x.shape), PLAN)
+            g = _picked(grad, now, PLAN)
+            found, sums = _dx(at, g, FAR), _add_terms(at, g, columns, sums, PLAN, FAR, now)
+            if len(sums) > 0 and PLAN.sums_in_memory:
+                sums = resumed(sums)
+        result = tl.where(now & ((doubts >> turn & 1) != 0), found.to(x.dtype), result)
     return tl.reshape(result, x.shape), sums
 
 
@@ -243,7 +251,7 @@ def backward(
     if found > 0:
         dx, sums = _again(x, grad, (dx, doubtful, found), arguments[0], sums, PLAN)
     else:
-        sums = _add_terms(at, grad, arguments[0], sums, PLAN, False, add)
+        sums = _add_terms(at, grad, arguments[0], sums, PLAN, False, None)
     return dx, sums
 
 

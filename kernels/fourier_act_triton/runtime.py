@@ -8,10 +8,13 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language.extra import libdevice
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
+Queue = tuple[int, int]  # a device's index, and its stream
+Tensors = tuple[Tensor | None, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -24,18 +27,63 @@ def device_function(function: Function) -> Function:
     return function if INTERPRETED else cast(Function, triton.jit(function))
 
 
-def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit`. Arguments typed `tl.int64` may take any value without a new compilation."""
-    counts = [name for name, kind in function.__annotations__.items() if kind is tl.int64]
-    return triton.jit(function, do_not_specialize=counts)
+def source_key(function: Callable[..., Any]) -> str:
+    """A hash of a device function's source, with all that it calls."""
+    return str(id(function)) if INTERPRETED else str(cast(Any, function).cache_key)
+
+
+class Kernel:
+    """`triton.jit`, with a quicker launch.
+
+    The parameters are tensors, then numbers that may take any value without a new compilation, and
+    last one constexpr, which must also settle the warps and the length of any tuple.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        counts = [name for name, kind in function.__annotations__.items() if kind is tl.int64]
+        self.jit = triton.jit(function, do_not_specialize=counts)
+        self._compiled: dict[tuple[object, ...], Any] = {}
+
+    def launch(
+        self, queue: Queue, programs: int, plan: Any, tensors: Tensors, numbers: tuple[object, ...]
+    ) -> None:
+        """The queue's device must be the current one."""
+        if INTERPRETED:
+            with _interpreter_state, np.errstate(all="ignore"):
+                self.jit[(programs,)](*tensors, *numbers, plan)
+            return
+        # Triton takes longer to find its compiled kernel than a GPU may take to run it. All that it
+        # specialises on, beside the plan, is each tensor's dtype and alignment.
+        addresses: list[int | None] = []
+        device, stream = queue
+        key: list[object] = [plan, device]
+        for tensor in tensors:
+            if tensor is None:
+                addresses.append(None)
+                key.append(None)
+            else:
+                addresses.append(address := tensor.data_ptr())
+                key.append((tensor.dtype, address % 16 == 0))
+        compiled, hooks = self._compiled.get(tuple(key)), triton.knobs.runtime
+        if compiled is None or _is_set(hooks.launch_enter_hook) or _is_set(hooks.launch_exit_hook):
+            compiled = self.jit[(programs,)](*tensors, *numbers, plan, num_warps=plan.warps)
+            if not torch.version.hip:  # There it also specialises on the size of each storage.
+                self._compiled[tuple(key)] = compiled
+        else:
+            compiled.run(
+                programs, 1, 1, stream, compiled.function, compiled.packed_metadata,
+                None, None, None,  # the hooks, and what they are told
+                *addresses, *numbers, plan,
+            )  # fmt: skip
+
+
+def _is_set(hook: object) -> bool:
+    """It is a chain of functions, unless a profiler has put its own or None in its place."""
+    return bool(getattr(hook, "calls", hook))
 
 
 if INTERPRETED:
     _interpreter_state = threading.Lock()
-
-    def launch(kernel: Any, programs: int, warps: int, device: int, *arguments: Any) -> None:
-        with _interpreter_state, np.errstate(all="ignore"):
-            kernel[(programs,)](*arguments)
 
     def loop_bound(count: tl.tensor) -> Any:
         """Triton 3.6's interpreter cannot count up to a tensor with NumPy 2.4."""
@@ -56,11 +104,6 @@ if INTERPRETED:
         return tl.where(x == x, nearest_even, 0x7FFF).to(tl.uint16).to(dtype, bitcast=True)
 
 else:
-
-    def launch(kernel: Any, programs: int, warps: int, device: int, *arguments: Any) -> None:
-        """Triton takes the current stream of the current device."""
-        with torch.cuda.device(device):
-            kernel[(programs,)](*arguments, num_warps=warps)
 
     @device_function
     def loop_bound(count: tl.tensor) -> tl.tensor:

@@ -7,7 +7,7 @@ to slots of the workspace that no other program touches. `total_kernel` adds the
 
 import triton.language as tl
 
-from fourier_act_triton.runtime import device_function, kernel, loop_bound
+from fourier_act_triton.runtime import Kernel, device_function, loop_bound
 from fourier_act_triton.tiles import indices
 
 
@@ -25,14 +25,22 @@ def by_table_row(terms: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
 def add(sums: tl.tuple, j: tl.tensor, term: tl.tensor, PLAN: tl.constexpr) -> tl.tuple:
     """`sums` is (mask, running sums), or in memory (mask, slots, which exist, which hold a sum)."""
     if PLAN.sums_in_memory:
-        mask, slots, exist, resumed = sums
-        before = tl.load(slots + j, resumed, 0.0)
+        mask, slots, exist, hold_sums = sums
+        before = tl.load(slots + j, hold_sums, 0.0)
         tl.store(slots + j, before + by_table_row(tl.where(mask, term, 0.0), PLAN), exist)
     else:
         mask, running = sums
         updated = tl.where(mask, running[j] + term, running[j])
         sums = mask, running[:j] + (updated,) + running[j + 1 :]  # noqa: RUF005
     return sums
+
+
+@device_function
+def resumed(sums: tl.tuple) -> tl.tuple:
+    """Sums in memory, ready to take a second term for each parameter from the same tile."""
+    mask, slots, exist, _ = sums
+    tl.debug_barrier()
+    return mask, slots, exist, exist
 
 
 @device_function
@@ -55,7 +63,7 @@ def _total(
         tl.store(total + column, tl.sum(running, 0).to(total.dtype.element_ty), column < count)
 
 
-@kernel
+@Kernel
 def total_kernel(
     table_partial: tl.tensor,
     dx_partial: tl.tensor,
@@ -67,16 +75,14 @@ def total_kernel(
     table_count: tl.int64,
     chunks: tl.int64,
     channels: tl.int64,
-    TABLE_COLUMNS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    TILE: tl.constexpr,
+    PLAN: tl.constexpr,
 ) -> None:
     """Adds up each (chunks, count) part of the workspace that is given."""
     if table_partial is not None:
         _total(
-            table_partial, dtable, table_chunks, table_count, TILE // TABLE_COLUMNS, TABLE_COLUMNS
+            table_partial, dtable, table_chunks, table_count, PLAN.rows // PLAN.inner, PLAN.inner
         )
     if dx_partial is not None:
-        _total(dx_partial, dx_sums, chunks, channels, TILE // COLUMNS, COLUMNS)
+        _total(dx_partial, dx_sums, chunks, channels, PLAN.rows // PLAN.channels, PLAN.channels)
     if dup_partial is not None:
-        _total(dup_partial, dup_sums, chunks, channels, TILE // COLUMNS, COLUMNS)
+        _total(dup_partial, dup_sums, chunks, channels, PLAN.rows // PLAN.channels, PLAN.channels)

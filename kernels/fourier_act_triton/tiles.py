@@ -2,6 +2,7 @@
 
 import triton.language as tl
 
+from fourier_act_triton.clamp import clamped_up, limited
 from fourier_act_triton.runtime import convert, device_function
 
 
@@ -70,9 +71,47 @@ def read(tensor: tl.tensor, stride: tl.tensor, place: tl.tuple, PLAN: tl.constex
 
 
 @device_function
+def read_operands(
+    tensors: tl.tuple, strides: tl.tuple, place: tl.tuple, PLAN: tl.constexpr
+) -> tl.tuple:
+    """Tiles of x, up and grad, where x stands in for one that is None.
+
+    They come before any store, so that all are in flight together.
+    """
+    tiles: tl.tuple = (read(tensors[0], strides[0], place, PLAN),)
+    for j in tl.static_range(1, 3):
+        tiles += (tiles[0] if tensors[j] is None else read(tensors[j], strides[j], place, PLAN),)
+    return tiles
+
+
+@device_function
 def write(tensor: tl.tensor, values: tl.tensor, place: tl.tuple) -> None:
     _, _, index, mask = place
     tl.store(tensor + index, convert(values, tensor.dtype.element_ty), mask)
+
+
+@device_function
+def locate_pairs(
+    row_tile: tl.tensor, column_tile: tl.tensor, shape: tl.tuple, PLAN: tl.constexpr
+) -> tl.tuple:
+    """A tile's (index, mask) where x and up alternate. It has one channel, or inner is 1."""
+    outer, channels, inner = shape
+    length = 2 * (channels if PLAN.columns else inner)
+    row = indices(row_tile, PLAN.rows)[:, None]
+    column = indices(column_tile, 2 * PLAN.channels * PLAN.inner)[None, :]
+    return row * length + column, (row < outer) & (column < length)
+
+
+@device_function
+def read_pairs(tensor: tl.tensor, pairs: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
+    both = load(tensor + pairs[0], pairs[1])
+    return tl.split(tl.reshape(both, (PLAN.rows, PLAN.channels, PLAN.inner, 2)))
+
+
+@device_function
+def write_pairs(tensor: tl.tensor, even: tl.tensor, odd: tl.tensor, pairs: tl.tuple) -> None:
+    both = tl.reshape(tl.join(even, odd), pairs[0].shape)
+    tl.store(tensor + pairs[0], convert(both, tensor.dtype.element_ty), pairs[1])
 
 
 @device_function
@@ -120,46 +159,56 @@ def draw(seed: tl.tuple, index: tl.tensor, STREAM: tl.constexpr, PLAN: tl.conste
 
 @device_function
 def apply(
-    x: tl.tensor,
-    place: tl.tuple,
+    tensors: tl.tuple,
     operands: tl.tuple,
+    place: tl.tuple,
     settings: tl.tuple,
     value: tl.tensor,
     dup: tl.tensor,
     sums: tl.tuple,
-    VALUE: tl.constexpr,
-    BACKWARD: tl.constexpr,
     PLAN: tl.constexpr,
 ) -> tl.tuple:
     """The functor, gate and dropout. Writes `value` and `dup`, and returns dx, dup and the sums.
 
-    With no upstream gradient this is the forward pass, and x stands in for what it lacks.
+    `operands` are tiles of the `tensors` x, up and grad. With no grad this is the forward pass, and
+    x stands in for what it lacks. An interleaved `dup` is left to the caller to write.
     """
-    up, up_stride, grad, grad_stride = operands
+    given, up, grad = operands
     parameters, constants, seed, threshold, keep_scale = settings
-    # Every load comes before the first store, so that all are in flight together.
-    if up is not None:
-        gate = read(up, up_stride, place, PLAN)
-    if grad is not None:
-        upstream = read(grad, grad_stride, place, PLAN)
+    x = given
     noise = (draw(seed, place[2], 1, PLAN).to(x.dtype) + 0.5) * (1 / 65536) if PLAN.noisy else x
+    arguments = parameters, constants, noise
     if PLAN.drops:
         # A product and not a choice, so that a dropped NaN stays NaN.
         kept = tl.where(draw(seed, place[2], 0, PLAN) >= threshold.to(tl.int32), keep_scale, 0.0)
 
-    if value is not None or dup is not None:
-        curve = VALUE(x, (parameters, constants, noise), PLAN)
+    if PLAN.clamps:
+        limits = constants[len(constants) - 5 :]
+        gate_max, activation_max = limits[:2]
+        up, up_slope, up_is_limited = clamped_up(up, limits)
+        x = limited(x, gate_max)
+        curve = limited(PLAN.functor.value(x, arguments, PLAN), activation_max)
+    elif value is not None or dup is not None:
+        curve = PLAN.functor.value(x, arguments, PLAN)
     if value is not None:
-        output = curve if up is None else curve * gate
+        output = curve if tensors[1] is None else curve * up
         write(value, output * kept if PLAN.drops else output, place)
+
     by_x, by_up = x, x
-    if grad is not None:
+    if tensors[2] is not None:
         if PLAN.drops:
-            upstream *= kept
+            grad *= kept
         if dup is not None:
-            by_up = upstream * curve
-            write(dup, by_up, place)
-        if up is not None:
-            upstream *= gate
-        by_x, sums = BACKWARD(x, upstream, (parameters, constants, noise), sums, PLAN)
+            by_up = grad * curve
+            if PLAN.clamps:
+                by_up = tl.where(up_is_limited, 0.0, by_up * up_slope)
+            if not PLAN.interleaved:
+                write(dup, by_up, place)
+        if tensors[1] is not None:
+            grad *= up
+        if PLAN.clamps:
+            grad = tl.where(curve >= activation_max, 0.0, grad)
+        by_x, sums = PLAN.functor.backward(x, grad, arguments, sums, PLAN)
+        if PLAN.clamps:
+            by_x = tl.where(given >= gate_max, 0.0, by_x)
     return by_x, by_up, sums

@@ -21,7 +21,7 @@ from fourier_act.contract.op import COMPUTE_DTYPE, MAXOUT, ROWS_CENTERED, ROWS_S
 
 pytest.importorskip("triton")
 
-from fourier_act_triton import launches, plan
+from fourier_act_triton import plan
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -37,13 +37,13 @@ pytestmark = pytest.mark.slow
 def forget_plans():
     plan.plan_launch.cache_clear()
     plan.plan_maxout.cache_clear()
+    plan.plan_total.cache_clear()
 
 
 @pytest.fixture(autouse=True)
 def gpu_tiles(monkeypatch):
     """The tiles of a GPU, where the interpreter would take larger ones."""
     monkeypatch.setattr(plan, "TILE_GROWTH", 1)
-    monkeypatch.setattr(launches, "TILE_GROWTH", 1)
     forget_plans()
     with loaded(Target("triton")):
         yield
@@ -122,7 +122,7 @@ def test_programs_that_take_several_steps(op, monkeypatch):
 
 
 def test_chunks_beyond_one_tile_of_the_total(monkeypatch):
-    monkeypatch.setattr(launches, "TOTAL_TILE", 16)
+    monkeypatch.setattr(plan, "TOTAL_TILE", 16)
     x = random(330, 16)
     compare(FOURIER, x, table_for(FOURIER, x), wanted=Wanted(True, True, dx_sums=True))
 
@@ -256,3 +256,33 @@ def test_offsets_and_counters_beyond_32_bits(monkeypatch, tmp_path):
     monkeypatch.setattr(torch, "arange", lambda n, device: arange(n) + skipped // 8)
     kept = philox.bits(seed, philox.DROPOUT_STREAM, x) >= 2**15
     assert torch.equal(output[skipped:], 2 * x * kept)
+
+
+@pytest.mark.parametrize("op", [SCALED, CENTERED], ids=["scaled", "centered"])
+def test_a_few_long_rows_in_parts(op):
+    x = random(3, 9 * 4096 + 40).round()  # with ties in every part
+    x[1] = 1.5
+    compare(op._replace(dropout=0.2), x, table_for(op, x), random(*x.shape))
+
+
+@pytest.mark.parametrize("sizes", [(5, 4, 0), (7, 7, 2)], ids=["registers", "memory"])
+@pytest.mark.parametrize("shape", [(21, 24), (3, 5, 16)], ids=str)
+def test_rationals_per_channel_redo_their_own_elements(sizes, shape):
+    op, x = Op("rational", sizes, axis=1), random(*shape)
+    far = x.view(-1)[::7]
+    far.copy_(1e6 * (1 + far.abs()))  # With one sign, their large terms do not cancel.
+    operands = op, x, table_for(op, x, per_channel=True), None, None, 1 + random(*shape).abs()
+    found, exact = (
+        backends.load(name, DEVICE, op.functor).backward(*operands, Wanted(True, True, False, True))
+        for name in ("triton", "reference")
+    )
+    for name in ("dx", "value"):
+        torch.testing.assert_close(getattr(found, name), getattr(exact, name), rtol=1e-4, atol=1e-5)
+    scale = exact.dtable.abs().amax(1, keepdim=True)
+    torch.testing.assert_close(found.dtable / scale, exact.dtable / scale, rtol=0, atol=1e-5)
+
+
+def test_a_kept_kernel_is_not_used_for_another_alignment_or_dtype():
+    memory = random(1032)
+    for x in memory[:1024], memory[1:1025], memory[:1024].half(), memory[4:1028]:
+        compare(Op("silu"), x, wanted=Wanted(dx=True))

@@ -1,6 +1,8 @@
 """The Triton backend's host side: its plans, and the reasons that it gives for not loading."""
 
+import json
 import sys
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -73,7 +75,23 @@ def test_the_batch_size_does_not_change_the_kernel(harmonics, itemsize, batch, i
         planned(series(harmonics), (outer, *shape), itemsize, per_channel=per_channel).plan
         for outer in (1, batch)
     )
-    assert one is other
+    assert one == other
+
+
+@given(ITEMSIZES, st.integers(1, 255), st.integers(2**16, 2**31))
+def test_a_few_long_rows_are_shared_among_many_programs(itemsize, rows, inner):
+    launch = planned(rational.functor((5, 4, 0), 10), (rows, 1, inner), itemsize, statistics=2)
+    steps, parts, tiles = launch.counts[6:]
+    assert launch.programs == rows * parts
+    assert (parts - 1) * steps < tiles <= parts * steps
+    assert parts <= plan.MAX_PARTS
+    assert launch.programs >= min(rows * min(tiles, plan.MAX_PARTS), 768) / 2
+
+
+def test_a_plan_is_json_and_tells_functors_apart():
+    one, other = (planned(each, (9, 1, 64), 2).plan for each in (series(2), series(3)))
+    assert json.loads(json.dumps(one)) == one != other
+    assert one != planned(replace(series(2), value=rational.value), (9, 1, 64), 2).plan
 
 
 @pytest.mark.parametrize(
