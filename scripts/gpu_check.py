@@ -1,4 +1,4 @@
-"""Builds the package in this checkout, then tests and times it on the GPU, with no network.
+"""Builds the package in this checkout, then times and tests it on the GPU, with no network.
 
 Each stage runs alone too, and leaves its report and logs whatever becomes of the others.
 docs/gpu.md describes the stages. This imports only the standard library.
@@ -32,6 +32,12 @@ REQUIREMENTS = ["pydantic>=2", "jsonschema", "setuptools>=77,<82"]
 PEERS = ["liger-kernel"]  # without their requirements, which are torch and Triton
 BACKENDS = ("cuda", "triton")
 SUITES = ("fourier", "gated", "blocks", "bandwidth")
+# What matters most, in order: each suite's cases that are timed before anything is tested.
+HEADLINES = {
+    "fourier": "x197x768 and not per_channel and not K21",
+    "blocks": "bfloat16 and dropout",
+    "patched": "bfloat16 and ViT and training",
+}
 SANITIZERS = ("memcheck", "racecheck", "synccheck", "initcheck")
 NCU_SECTIONS = ("SpeedOfLight", "LaunchStats", "Occupancy", "WarpStateStats")
 # These use no GPU, and would only take the processors.
@@ -40,6 +46,7 @@ REHEARSED_CASES = (
     "(bfloat16 and (bench_fourier or separate or mpelu) and not K21 and not 128x)"
     " or (float32 and feed_forward and 192x768 and dropout)"
 )
+REHEARSED_HEADLINES = {"fourier": "8x197x768-bfloat16 and not 128x", "blocks": REHEARSED_CASES}
 SECONDS_TO_STOP, MOST_LINES = 15, 30
 
 PYTHON = [sys.executable, "-m"]
@@ -57,6 +64,7 @@ class Stage:
     deadline: float
     lines: list[str] = field(default_factory=list)
     passed: bool = True
+    started: float = field(default_factory=time.monotonic)
 
     def log(self, name: str) -> Path:
         return Path(self.options.out, "logs", f"{self.name}.{name}.log")
@@ -102,6 +110,14 @@ class Stage:
         if lines:
             self.lines += ["", *(f"      {line[:200]}" for line in lines), ""]
 
+    def publish(self, verdict: str = "unfinished") -> str:
+        """Brings the stage's report, the summary and the archive up to date."""
+        title = f"## {self.name}: {verdict} in {time.monotonic() - self.started:.0f} s"
+        report = "\n".join([title, "", _facts(self.options), "", *self.lines]).strip()
+        if self.name != "wheels":  # which runs on another machine, and is no result
+            _save(self.name, report, self.options)
+        return report
+
     def under(self, tool: str, *arguments: str) -> list[str]:
         """The start of a command that runs under one of the CUDA toolkit's tools."""
         if self.options.rehearse:
@@ -144,11 +160,37 @@ def wheels(stage: Stage) -> None:
         fresh.rename(WHEELS)
 
 
-def build(stage: Stage) -> None:
+def _unpack_wheels(stage: Stage) -> None:
     """Nothing is installed into the Python environment, which may be read-only."""
     if found := sorted(map(str, WHEELS.glob("*.whl"))):
         shutil.rmtree(SITE, ignore_errors=True)
         stage.run({"wheels": [*PIP, "install", "--no-index", "--no-deps", f"-t{SITE}", *found]})
+
+
+def glance(stage: Stage) -> None:
+    """FAct beside a copy and GELU, before the build: on Triton, and on CUDA if that is built."""
+    _unpack_wheels(stage)
+    _time_headline(stage, "fourier")
+
+
+def headlines(stage: Stage) -> None:
+    for suite in HEADLINES:
+        _time_headline(stage, suite)
+
+
+def _time_headline(stage: Stage, suite: str) -> None:
+    """With no torch.compile peer, which takes longer to compile than all of this takes to time."""
+    cases = (REHEARSED_HEADLINES if stage.options.rehearse else HEADLINES).get(suite)
+    if cases is None:
+        return
+    folder = stage.options.out / stage.name
+    if record := _time(stage, suite, folder, ["--no-compile", "-k", cases]):
+        stage.lines += ["", *_times(record), ""]
+    stage.publish()
+
+
+def build(stage: Stage) -> None:
+    _unpack_wheels(stage)
     stage.run({"compile": [sys.executable, "setup.py", "build_ext", "--inplace"]})
     # The build goes on without a library that does not compile, so ask for each backend.
     targets = {"cpu": "cpu"} | ({} if stage.options.rehearse else dict.fromkeys(BACKENDS, "cuda"))
@@ -173,18 +215,38 @@ def triton_tests(stage: Stage) -> None:
 
 
 def bench(stage: Stage) -> None:
-    options, started = stage.options, time.time()
-    command = [*PYTHON, "bench", *SUITES, f"--out={options.out}", f"--jobs={options.jobs}"]
-    if options.rehearse:
-        command += ["--effort=0.01", "--no-compile", "-k", REHEARSED_CASES]
-    stage.run({"suites": command})
+    """Suite by suite, so that the first have their results if time runs out."""
+    options = stage.options
+    arguments = ["--no-compile", "-k", REHEARSED_CASES] if options.rehearse else []
     for suite in SUITES:
-        paths = [options.out / folder / f"{suite}.json" for folder in (".", "partial")]
-        for path in (path for path in paths if path.exists() and path.stat().st_mtime >= started):
-            record = json.loads(path.read_text(encoding="utf-8"))
-            link = path.with_suffix(".md").relative_to(options.out)
+        _time(stage, suite, options.out, [f"--jobs={options.jobs}", *arguments])
+        stage.publish()
+
+
+def _time(stage: Stage, suite: str, folder: Path, arguments: list[str]) -> dict[str, Any] | None:
+    """Runs a suite and reports its targets. Returns its record, if it wrote one."""
+    if time.monotonic() >= stage.deadline:
+        stage.passed = False
+        stage.lines.append(f"- {suite}: **not started: out of time**")
+        return None
+    started, effort = time.time(), ["--effort=0.01"] * stage.options.rehearse
+    stage.run({suite: [*PYTHON, "bench", suite, f"--out={folder}", *effort, *arguments]})
+    for path in (folder / each / f"{suite}.json" for each in (".", "partial")):
+        if path.exists() and path.stat().st_mtime >= started:
+            record: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
+            link = path.with_suffix(".md").relative_to(stage.options.out)
             stage.lines.append(f"- [{suite}]({link}): {'; '.join(_findings(record))}")
             stage.quote([_target(each) for each in record["targets"] if each["verdict"] != "met"])
+            return record
+    return None
+
+
+def _times(record: dict[str, Any]) -> Iterator[str]:
+    yield "| Case | Contender | Backend | Forward plus backward, ms |"
+    yield "|---|---|---|---|"
+    for entry in record["entries"]:
+        names = [entry["case"], entry["name"], entry.get("backend") or ""]
+        yield f"| {' | '.join(names)} | {1000 * entry['quartiles_s']['both'][1]:.4g} |"
 
 
 def _findings(record: dict[str, Any]) -> Iterator[str]:
@@ -236,9 +298,19 @@ def profile(stage: Stage) -> None:
 
 STAGES: dict[str, Callable[[Stage], None]] = {
     function.__name__.replace("_", "-"): function
-    for function in (wheels, build, cuda_tests, triton_tests, bench, sanitize, profile)
+    for function in (
+        wheels,
+        glance,
+        build,
+        headlines,
+        cuda_tests,
+        triton_tests,
+        bench,
+        sanitize,
+        profile,
+    )
 }
-USUAL = ("build", "cuda-tests", "triton-tests", "bench")
+USUAL = ("glance", "build", "headlines", "cuda-tests", "triton-tests", "bench")
 
 
 def _answer(*command: str) -> str:
@@ -267,18 +339,13 @@ def _facts(options: argparse.Namespace) -> str:
 
 
 def run_stage(name: str, options: argparse.Namespace, deadline: float) -> bool:
-    """Runs it, and brings its report, the summary and the archive up to date."""
-    stage, started = Stage(name, options, deadline), time.monotonic()
+    stage = Stage(name, options, deadline)
     try:
         STAGES[name](stage)
     except (OSError, ValueError, KeyError) as error:  # such as a missing tool or a cut-off result
         stage.passed = False
         stage.lines.append(f"- **{type(error).__name__}**: {error}")
-    verdict = f"{'passed' if stage.passed else 'FAILED'} in {time.monotonic() - started:.0f} s"
-    report = "\n".join([f"## {name}: {verdict}", "", _facts(options), "", *stage.lines]).strip()
-    if name != "wheels":  # which runs on another machine, and is no result
-        _save(name, report, options)
-    print(report, end="\n\n", flush=True)
+    print(stage.publish("passed" if stage.passed else "FAILED"), end="\n\n", flush=True)
     return stage.passed
 
 

@@ -1,5 +1,6 @@
 """The feed-forward blocks beside their bare Linears and PyTorch's GELU and SwiGLU blocks."""
 
+import copy
 import itertools
 from functools import partial
 from typing import NamedTuple
@@ -65,6 +66,10 @@ def build(
         if activation == "fourier" and machine.takes_onednn(dtype):
             name = _name(kind, FACT_ON_DEFAULT_PRODUCTS)
             contenders += ours(name, fused, activation, default_products=True)
+        if activation == "fourier" and machine.GPU:  # On a CPU, the suite of models has this.
+            recomputing = copy.deepcopy(fused, {id(each): each for each in fused.parameters()})
+            recomputing.recompute = True
+            contenders += ours(_name(kind, "fourier, recompute"), recomputing, activation)
     x = normal((*tokens, narrow), dtype).requires_grad_()
     hidden = tokens[0] * tokens[1] * wide
     return Case(

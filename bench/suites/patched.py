@@ -32,7 +32,7 @@ class Job(NamedTuple):
 
 
 JOBS = [
-    Job(VIT, "training", 16),
+    Job(VIT, "training", 256 if machine.GPU else 16),
     Job(VIT, "inference", 16),
     Job(LLAMA, "training", 2, 512),
     Job(LLAMA, "LoRA", 1, 512),

@@ -81,6 +81,37 @@ def test_the_summary_has_this_runs_missed_targets_and_the_faster_backend(check, 
     assert "meets" not in check(bench=gpu_check.bench)[1]
 
 
+def test_what_matters_most_is_timed_first_and_published_at_once(tmp_path, monkeypatch):
+    entry = {"case": "large", "name": "nn.GELU", "quartiles_s": {"both": [0, 0.00025]}}
+    summary, ran = tmp_path / "summary.md", []
+
+    def run(stage, commands, **_):
+        for name, command in commands.items():
+            ran.append((stage.name, name, command, summary.exists() and summary.read_text()))
+            if "bench" in command:
+                gpu_check.time.sleep(0.02)  # a file's clock is coarser than Python's
+                folder = tmp_path / stage.name / "partial"
+                folder.mkdir(parents=True, exist_ok=True)
+                record = {"entries": [entry | {"case": name}], "targets": []}
+                (folder / f"{name}.json").write_text(json.dumps(record))
+
+    monkeypatch.setattr(gpu_check.Stage, "run", run)
+    monkeypatch.setattr(gpu_check, "_answer", lambda *command: "a GPU")
+    monkeypatch.setattr(gpu_check, "WHEELS", tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    assert gpu_check.main([f"--out={tmp_path}"]) == 0
+
+    assert [each[:2] for each in ran[:2]] == [("glance", "fourier"), ("build", "compile")]
+    assert "| fourier | nn.GELU |  | 0.25 |" in ran[1][3]
+    timed = [each for each in ran if each[0] == "headlines"]
+    assert [name for _, name, *_ in timed] == ["fourier", "blocks", "patched"]
+    assert "| blocks | nn.GELU |" in timed[-1][3]
+    assert ran.index(timed[-1]) < [name for _, name, *_ in ran].index("pytest")
+    for _, _, command, _ in [ran[0], *timed]:
+        assert "--no-compile" in command
+        assert not any(word.startswith("--jobs") for word in command)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
