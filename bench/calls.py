@@ -1,5 +1,6 @@
 """Calls of the GPU kernels, with no module or autograd around them, to compile, profile or test."""
 
+from math import inf
 from typing import NamedTuple
 
 import torch
@@ -7,10 +8,19 @@ from torch import Tensor
 
 from fourier_act.catalogue.definition import FUNCTORS
 from fourier_act.contract.formulas import needs_seed, signature
-from fourier_act.contract.op import COMPUTE_DTYPE, MAXOUT, ROWS_CENTERED, ROWS_SCALED, Op, Wanted
+from fourier_act.contract.op import (
+    COMPUTE_DTYPE,
+    INTERLEAVED,
+    MAXOUT,
+    ROWS_CENTERED,
+    ROWS_SCALED,
+    Op,
+    Wanted,
+)
 
 TOKENS, WIDTH = 256 * 197, 768
 FOURIER, RAF = Op("fourier", (2, 0), (1.0,)), Op("rational", (5, 4, 0))
+RESIDUAL = Op("residual", (2, 0, 1), (1.0, 0.0))  # on GELU
 
 
 class Operands(NamedTuple):
@@ -43,9 +53,10 @@ class Call(NamedTuple):
             seed = torch.empty((), dtype=torch.int64)
         if not x.is_meta:
             x.normal_(), grad.normal_(), table.uniform_(0.3, 0.8), seed.random_()
-        if gated:
+        if gated and not op.packed:
             x, up = x.chunk(2, -1)
-        wanted = Wanted(True, width > 0, gated, block, block, block and gated)
+        separate = up is not None
+        wanted = Wanted(True, width > 0, separate, block, block, block and separate)
         return Operands(
             op, x, table if width else None, up, seed if needs_seed(op) else None, grad, wanted
         )
@@ -78,9 +89,17 @@ def variants() -> dict[str, Call]:
         "silu-gated-block": Call(Op("silu"), gated=True, block=True),
         "fourier-images": Call(images, (256, 64, 56, 56), per_channel=True),
         "fourier-unaligned": Call(images._replace(dropout=0.1), (512, 512, 7, 7), per_channel=True),
+        "silu-gated-clamped": Call(Op("silu", clamp=(7.0, inf, 7.0, inf, 1.0)), gated=True),
+        "silu-interleaved": Call(Op("silu", packed=INTERLEAVED), gated=True),
+        "fourier-1-channels": Call(FOURIER._replace(sizes=(1, 0)), per_channel=True),
+        "fourier-4-channels": Call(FOURIER._replace(sizes=(4, 0)), per_channel=True),
+        "gelu-residual": Call(RESIDUAL),
+        "gelu-residual-1-channels": Call(RESIDUAL._replace(sizes=(1, 0, 1)), per_channel=True),
         "fourier-64": Call(longest),
         "fourier-64-channels": Call(longest, per_channel=True),
+        "raf-channels": Call(RAF, per_channel=True),
         "raf-16-16": Call(Op("rational", (16, 16, 2))),
         "raf-scaled": Call(RAF._replace(rows=ROWS_SCALED)),
         "raf-scaled-long": Call(RAF._replace(rows=ROWS_SCALED), (512, 50_000)),
+        "raf-scaled-few": Call(RAF._replace(rows=ROWS_SCALED), (8, 2**20)),
     }

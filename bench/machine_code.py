@@ -1,7 +1,8 @@
 """`python -m bench.machine_code`: compiles every activation for GPUs, and tables its machine code.
 
 It needs nvcc and Triton, and no GPU. It fails if a kernel does not compile, or if an activation at
-its defaults has accesses under 128 bits or uses local memory on an H100.
+its defaults, on an H100, has accesses under 128 bits, uses local memory, or has too few blocks or
+bytes in flight on a multiprocessor.
 """
 
 import argparse
@@ -17,18 +18,20 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from bench import calls, cuda_code, triton_code
+from bench import calls, cuda_code, occupancy, triton_code
 from bench.calls import Call
 from bench.results import Table
 from bench.triton_code import Code
 from bench.writing import markdown
 from fourier_act.catalogue.definition import FUNCTORS
+from fourier_act.contract.formulas import signature
+from fourier_act.contract.formulas.residual import base_of
 from fourier_act.contract.op import MAXOUT
 
 RESULT = Path(__file__).parent / "results" / "gpu-machine-code.md"
 H100, OTHER_TARGETS = "sm_90", ("sm_80", "sm_100", "gfx942")
 CUDA, CUDA_FLOAT32 = "CUDA", "CUDA float32"
-COLUMNS = ("instructions", "access, bits", "registers", "local bytes")
+COLUMNS = ("instructions", "access, bits", "registers", "local bytes", "blocks", "KB in flight")
 VECTOR_BITS = 128
 INTRODUCTION = """\
 # The GPU kernels' machine code
@@ -36,7 +39,8 @@ INTRODUCTION = """\
 Written by `python -m bench.machine_code`, with nvcc {nvcc} and Triton {triton}. These figures are
 read from compiled code, and none is a time. Each cell is forward / backward, in bfloat16 unless the
 row names another dtype. [docs/gpu.md](../../docs/gpu.md#machine-code) says what is counted.
-Bold marks a count over the budget, a narrow access or local memory, and a dash was not counted."""
+Bold marks a count over the budget, a narrow access, local memory, or under 2 blocks or 24 KB in
+flight on one multiprocessor. A dash was not counted."""
 
 Pair = tuple[Code, Code]  # forward, backward
 
@@ -44,8 +48,9 @@ Pair = tuple[Code, Code]  # forward, backward
 def _cuda_functor(call: Call) -> str:
     """The name in C++, as csrc/functors/all.h specialises it."""
     name, sizes = call.op[:2]
-    if name == "fourier":
-        return "Fourier<2, false>" if sizes == (2, 0) else "Fourier<0, true>"
+    if name in ("fourier", "residual"):
+        series = "Fourier<2, false>" if sizes[:2] == (2, 0) else "Fourier<0, true>"
+        return series if name == "fourier" else f"Residual<{series} >"
     if name == "rational":
         return f"Rational<{'5, 4, false, true' if sizes == (5, 4, 0) else '0, 0, true, false'}>"
     return name
@@ -55,17 +60,19 @@ def cuda_codes(kernels: list[cuda_code.Kernel], call: Call, triton: Pair) -> Pai
     """Of the kernels that `call` runs. Options are branches in them, which are not counted."""
     functor = _cuda_functor(call)
     skeleton = MAXOUT if functor == MAXOUT else "rows" if call.op.rows else "elementwise"
-    by_column = call.per_channel and call.op.axis == -1
-    per_lane = by_column and "<0" not in functor
+    transposed = call.per_channel and call.op.axis == -1
     options = call.gated or call.block or call.op.dropout
+    shape = cuda_code.Options(signature(call.op).width, call.gated, transposed, call.block)
 
     def code(direction: str, budget: int) -> Code:
-        [kernel] = [k for k in kernels if k[:4] == (skeleton, functor, per_lane, direction)]
-        count = None if options else kernel.per_element()
-        # Lanes that go down a column, or that are not aligned, move one at a time.
-        singly = (by_column and not per_lane) or call.shape[-1] % kernel.lanes
+        [kernel] = [k for k in kernels if k[:3] == (skeleton, functor, direction)]
+        count = None if options or "Residual" in functor else kernel.per_element(transposed)
+        # Lanes that are not aligned move one at a time, and wait for their loads.
+        singly = call.shape[-1] % kernel.lanes
         access = VECTOR_BITS // kernel.lanes if singly else kernel.access()
-        return Code(count, budget, access, kernel.registers, kernel.local_bytes, "")
+        blocks, in_flight = kernel.residency(shape)
+        usage = kernel.registers, kernel.local_bytes
+        return Code(count, budget, access, *usage, blocks, None if singly else in_flight, "")
 
     return code("forward", triton[0].budget), code("backward", triton[1].budget)
 
@@ -76,12 +83,22 @@ def _cell(figures: Sequence[tuple[float | None, bool]]) -> str:
     return " / ".join(f"**{text}**" if bad else text for text, bad in texts)
 
 
+def _too_few_blocks(code: Code) -> bool:
+    return code.blocks is not None and code.blocks < occupancy.LEAST_BLOCKS
+
+
+def _too_little_in_flight(code: Code) -> bool:
+    return code.in_flight is not None and code.in_flight < occupancy.LEAST_BYTES_IN_FLIGHT
+
+
 def _cells(pair: Pair) -> list[str]:
     return [
         _cell([(c.instructions, (c.instructions or 0) > c.budget) for c in pair]),
         _cell([(c.access, c.access < VECTOR_BITS) for c in pair]),
         _cell([(c.registers, False) for c in pair]),
         _cell([(c.local_bytes, c.local_bytes > 0) for c in pair]),
+        _cell([(c.blocks, _too_few_blocks(c)) for c in pair]),
+        _cell([(c.in_flight and c.in_flight // 1024, _too_little_in_flight(c)) for c in pair]),
     ]
 
 
@@ -95,10 +112,12 @@ def _h100_table(title: str, found: dict[str, dict[str, Pair]], names: list[str])
     return Table(f"{title} on {H100}", header, rows)
 
 
-def _short_table(title: str, found: dict[str, dict[str, Pair]], keys: Sequence[str]) -> Table:
-    header = ["Call", *(f"{key} {column}" for key in keys for column in COLUMNS[1:])]
+def _short_table(
+    title: str, found: dict[str, dict[str, Pair]], keys: Sequence[str], columns: slice
+) -> Table:
+    header = ["Call", *(f"{key} {column}" for key in keys for column in COLUMNS[columns])]
     rows = [
-        [name, *(cell for key in keys for cell in _cells(codes[key])[1:])]
+        [name, *(cell for key in keys for cell in _cells(codes[key])[columns])]
         for name, codes in found.items()
     ]
     return Table(title, header, rows if keys else [])
@@ -110,13 +129,19 @@ def faults(name: str, codes: dict[str, Pair]) -> Iterator[str]:
             yield f"{name}: {backend} has no {VECTOR_BITS}-bit access"
         if any(code.local_bytes for code in codes[key]):
             yield f"{name}: {backend} uses local memory"
+        if any(map(_too_few_blocks, codes[key])):
+            yield f"{name}: {backend} has under {occupancy.LEAST_BLOCKS} blocks on a multiprocessor"
+        if any(map(_too_little_in_flight, codes[key])):
+            yield f"{name}: {backend} has under {occupancy.LEAST_BYTES_IN_FLIGHT} bytes in flight"
 
 
 def _compile(
     chosen: dict[str, tuple[Call, str]], targets: Sequence[str]
 ) -> dict[str, dict[str, Pair]]:
     """For each call and its dtype: the code of CUDA, and of Triton on each target."""
-    functors = sorted({call.op.functor for call, _ in chosen.values()} & FUNCTORS.keys())
+    ops = [call.op for call, _ in chosen.values()]
+    ops += [base for op in ops if op.functor == "residual" and (base := base_of(op))]
+    functors = sorted({op.functor for op in ops} & FUNCTORS.keys())
     cuda = {dtype: cuda_code.compile_kernels(dtype, functors) for dtype in ("bfloat16", "float32")}
     found = {}
     for name, (call, dtype) in tqdm(chosen.items(), unit="call", disable=None):
@@ -153,8 +178,8 @@ def main() -> int:
     tables = [
         _h100_table("Activations", found, defaults),
         _h100_table("Other settings", found, [name for name in found if name in variants]),
-        _short_table(f"CUDA in float32 on {H100}", found, [CUDA_FLOAT32]),
-        _short_table("Triton on other GPUs", found, others),
+        _short_table(f"CUDA in float32 on {H100}", found, [CUDA_FLOAT32], slice(1, None)),
+        _short_table("Triton on other GPUs", found, others, slice(1, 4)),
     ]
     nvcc = re.findall(
         r"release ([\d.]+)", subprocess.check_output(["nvcc", "--version"], text=True)

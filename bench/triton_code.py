@@ -3,11 +3,13 @@
 The calls are the backend's own, on meta tensors, so each kernel is specialised as it is for a GPU.
 """
 
+import math
 import os
 import re
 import subprocess
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -17,11 +19,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from bench import occupancy
 from bench.calls import Call
 from bench.cuda_code import access_bits
 from fourier_act.backends import triton as backend
 from fourier_act.backends.fused import Fused
 from fourier_act_triton import runtime
+from fourier_act_triton.plan import MEASURE_PASS
 
 TARGETS = {
     "sm_75": GPUTarget("cuda", 75, 32),
@@ -42,6 +46,8 @@ class Code(NamedTuple):
     access: int
     registers: int
     local_bytes: int  # spills, and other use of local memory
+    blocks: int | None  # on a multiprocessor of an H100
+    in_flight: int | None  # the bytes that those have on their way from device memory
     binary: str  # the same for launches that share one compilation
 
 
@@ -87,9 +93,23 @@ def _executed(sass: str, steps: int) -> int | None:
     return sum(steps if start <= at <= end else 1 for at, text in code if "NOP" not in text)
 
 
+def _bytes_in_flight(sass: str, named: dict[str, Any]) -> int:
+    """Of one program: a tile of each operand, or the tiles that a pipelined loop is ahead by."""
+    plan = named["PLAN"]
+    loaded = sum(named.get(name) is not None for name in ("x", "up", "grad"))
+    if "result" in named:  # maxout, whose pieces are loaded together if they are unrolled
+        loaded += max(plan.sizes[0], 1) - 1
+    ahead = plan.stages - 1 if "LDGSTS" in sass else 1
+    return int(ahead * loaded * plan.rows * plan.channels * plan.inner * named["x"].element_size())
+
+
 def _read_code(compiled: Any, programs: int, named: dict[str, Any], elements: int) -> Code:
     moved = ("x", "up", "grad", "dx", "dup", "value", "result")
-    size = sum(named[name].nbytes for name in moved if named.get(name) is not None)
+    size = sum(
+        named[name].numel() * named[name].element_size()
+        for name in moved
+        if named.get(name) is not None
+    )
     budget = BUDGET_PER_BYTE * size // elements
     if "amdgcn" in compiled.asm:
         text = compiled.asm["amdgcn"]
@@ -99,7 +119,7 @@ def _read_code(compiled: Any, programs: int, named: dict[str, Any], elements: in
         )
         registers = _number(r"\.vgpr_count:\s+(\d+)", text)
         local = _number(r"\.private_segment_fixed_size:\s+(\d+)", text)
-        return Code(None, budget, access, registers, local, compiled.hash)
+        return Code(None, budget, access, registers, local, None, None, compiled.hash)
 
     sass = _cuobjdump(compiled.asm["cubin"])
     plan = named["PLAN"]
@@ -110,18 +130,26 @@ def _read_code(compiled: Any, programs: int, named: dict[str, Any], elements: in
     threads = programs * 32 * plan.warps
     instructions = None if executed is None else round(executed * threads / elements, 1)
     registers, local = _number(r"REG:(\d+)", sass), _number(r"(?:STACK|LOCAL):(\d+)", sass)
-    return Code(instructions, budget, access_bits(sass), registers, local, compiled.hash)
+    blocks = occupancy.blocks(registers, 32 * plan.warps, compiled.metadata.shared)
+    in_flight = blocks * _bytes_in_flight(sass, named)
+    access = access_bits(sass)
+    return Code(instructions, budget, access, registers, local, blocks, in_flight, compiled.hash)
 
 
 def _compile(call: Callable[[], object], elements: int) -> Code:
-    """Compiles each kernel that `call` launches, and reads the first."""
+    """Compiles each kernel that `call` launches, and reads the one that applies the functor."""
     launched = []
 
-    def launch(kernel: Any, programs: int, warps: int, device: int, *arguments: Any) -> None:
-        compiled = kernel.run(*arguments, grid=(programs,), warmup=True, num_warps=warps)
-        launched.append((compiled, programs, dict(zip(kernel.arg_names, arguments, strict=True))))
+    def launch(
+        kernel: runtime.Kernel, queue: object, programs: int, plan: Any, *groups: tuple[Any, ...]
+    ) -> None:
+        arguments = *groups[0], *groups[1], plan
+        compiled = kernel.jit.run(*arguments, grid=(programs,), warmup=True, num_warps=plan.warps)
+        named = dict(zip(kernel.jit.arg_names, arguments, strict=True))
+        if plan.row_pass != MEASURE_PASS:
+            launched.append((compiled, programs, named))
 
-    with mock.patch.object(runtime, "launch", launch):
+    with mock.patch.object(runtime.Kernel, "launch", launch):
         call()
     return _read_code(*launched[0], elements)
 
@@ -130,7 +158,9 @@ def compile_call(call: Call, dtype: torch.dtype, target: str) -> tuple[Code, Cod
     """The forward and the backward kernel."""
     triton.runtime.driver.set_active(OfflineDriver(target))
     operands = call.operands(dtype, "meta")
-    fused, elements = Fused("triton", backend.forward, backend.backward), operands.x.numel()
+    kernels = partial(backend.forward, 0), partial(backend.backward, 0)  # on stream 0
+    fused = Fused("triton", *kernels, interleaves=True)
+    elements = math.prod(call.shape)
     return (
         _compile(lambda: fused.forward(*operands[:5]), elements),
         _compile(lambda: fused.backward(*operands), elements),

@@ -21,10 +21,11 @@ WITHIN_BUDGET = [
     "fourier-channels bfloat16",
     "fourier-images bfloat16",
     "silu-gated bfloat16",
+    "silu-gated-clamped bfloat16",
     "abs_relu bfloat16",
     "maxout bfloat16",
 ]
-WITHOUT_SPILLS = [*WITHIN_BUDGET, "fourier-64 bfloat16", "raf-scaled-long float32"]
+WITHOUT_SPILLS = [*WITHIN_BUDGET, "fourier-64 bfloat16", "raf-scaled-long float32", "raf bfloat16"]
 OTHERS = ["fourier float64", "primitives float32", "primitives float64"]
 # Other batch sizes and numbers. The words of 1.0 and 0.0 are those that Triton would specialise on.
 VARIANTS = {"fourier float64": (3, 0.0, 0.0), "fourier-block bfloat16": (17, 2.5, 0.5)}
@@ -46,6 +47,10 @@ def compile_all(*only):
 
         return each(x + shift) * each(scale)
 
+    # As vLLM does. Triton then writes every constexpr as JSON.
+    hooked = []
+    triton_code.triton.knobs.runtime.jit_post_compile_hook = lambda **call: hooked.append(call)
+
     cases = calls.activations() | calls.variants()
     cases["primitives"] = calls.Call(Op(primitives.functor.name, constants=(1.0,)))
 
@@ -63,6 +68,7 @@ def compile_all(*only):
     found.update(
         {f"{key} varied": compiled(key, VARIANTS[key]) for key in VARIANTS if key in found}
     )
+    assert len(hooked) >= 2
     print(json.dumps(found))
 
 
@@ -109,6 +115,14 @@ def test_nothing_is_in_local_memory(code, kernel):
 @pytest.mark.unsampled
 def test_accesses_are_128_bits_wide(code, kernel):
     assert [direction["access"] for direction in code[kernel]] == [128, 128]
+
+
+@pytest.mark.parametrize("kernel", [*WITHIN_BUDGET, "raf bfloat16"])
+@pytest.mark.unsampled
+def test_enough_blocks_and_bytes_are_in_flight(code, kernel):
+    for direction in code[kernel]:
+        assert direction["blocks"] >= 2
+        assert direction["in_flight"] >= 24 * 1024
 
 
 @pytest.mark.parametrize("kernel", VARIANTS)
