@@ -142,8 +142,9 @@ Grid tile_elementwise(Plan& plan, const Kernel& kernel) {
   const int table_sums = plan.dtable ? plan.width : 0,
             column_sums = !!plan.dx_sums + !!plan.dup_sums;
   if (table_sums || column_sums) {
+    // Per channel, the mean over a segment's tiles, since its last one may be nearly empty.
     const int64_t table_columns = plan.per_channel
-                                      ? std::min<int64_t>(width, plan.inner)
+                                      ? plan.inner / along
                                       : std::min<int64_t>(width << tiling.segment_bits, row_size);
     const double workspace = workspace_steps(plan, table_sums, table_columns * height) +
                              workspace_steps(plan, column_sums, height);
