@@ -1,4 +1,4 @@
-"""Snake as transformers writes it, alone through `fa.fuse`, and in the DAC codec after `fa.patch`."""
+"""Snake as transformers writes it: alone through `fa.fuse`, and in the DAC codec after `patch`."""
 
 import copy
 from functools import partial
