@@ -222,7 +222,11 @@ TWO = torch.ones(2)
         (lambda: fa.functional.raf(GRID, TWO[:1], TWO), ValueError, "numerator.*2 to 17"),
         (lambda: fa.functional.raf(GRID, TWO, torch.ones(17)), ValueError, "denominator.*1 to 16"),
         (lambda: fa.functional.raf(GRID, TWO, TWO[:1], "C"), ValueError, "denominator.*2 to 17"),
-        (lambda: fa.functional.raf(GRID, TWO[None], TWO), ValueError, "numerator must be a vec"),
+        (
+            lambda: fa.functional.raf(GRID, TWO[None, None], TWO),
+            ValueError,
+            "numerator must be a vec",
+        ),
         (lambda: fa.functional.raf(GRID, [1, 2], TWO), TypeError, "numerator must be a tensor"),
         (lambda: fa.functional.raf(GRID, TWO, TWO.to("meta")), ValueError, "denominator.*device"),
     ],
