@@ -31,11 +31,13 @@ def installed_with_the_project():
 
 
 def hide_all_but(distributions):
-    hidden = {
-        package
-        for package, owners in metadata.packages_distributions().items()
-        if distributions.isdisjoint(map(canonicalize_name, owners))
-    }
+    needed, optional = set(), set()
+    for each in metadata.distributions():
+        # packages_distributions() misses most packages on Python 3.10.
+        files = (each.read_text("RECORD") or "").splitlines()
+        names = needed if canonicalize_name(each.metadata["Name"]) in distributions else optional
+        names.update(re.split("[/.]", file)[0] for file in files)
+    hidden = optional - needed
 
     class Finder(PathFinder):
         @classmethod
