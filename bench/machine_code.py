@@ -12,6 +12,8 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -142,7 +144,10 @@ def _compile(
     ops = [call.op for call, _ in chosen.values()]
     ops += [base for op in ops if op.functor == "residual" and (base := base_of(op))]
     functors = sorted({op.functor for op in ops} & FUNCTORS.keys())
-    cuda = {dtype: cuda_code.compile_kernels(dtype, functors) for dtype in ("bfloat16", "float32")}
+    dtypes = "bfloat16", "float32"
+    with ThreadPoolExecutor() as pool:
+        compiled = pool.map(partial(cuda_code.compile_kernels, functors=functors), dtypes)
+    cuda = dict(zip(dtypes, compiled, strict=True))
     found = {}
     for name, (call, dtype) in tqdm(chosen.items(), unit="call", disable=None):
         codes = {t: triton_code.compile_call(call, getattr(torch, dtype), t) for t in targets}

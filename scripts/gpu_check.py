@@ -41,7 +41,7 @@ HEADLINES = {
 SANITIZERS = ("memcheck", "racecheck", "synccheck", "initcheck")
 NCU_SECTIONS = ("SpeedOfLight", "LaunchStats", "Occupancy", "WarpStateStats")
 # These use no GPU, and would only take the processors.
-HOST_TESTS = ("test_build*", "test_cuda_kernels.py", "test_*_code.py")
+HOST_TESTS = ("test_build*", "test_cuda_kernels.py", "test_*_code.py", "ptx/*")
 REHEARSED_CASES = (
     "(bfloat16 and (bench_fourier or separate or mpelu) and not K21 and not 128x)"
     " or (float32 and feed_forward and 192x768 and dropout)"

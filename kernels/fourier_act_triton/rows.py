@@ -205,7 +205,7 @@ def rows_kernel(
         statistics = _statistics(found, inner, centering, PLAN)
 
         if ALL or PASS == FUNCTOR_PASS:
-            moments = zeros, zeros, zeros, zeros
+            moments: tl.tuple = zeros, zeros, zeros, zeros
             for tile in range(1 if PLAN.whole else loop_bound(tiles)):
                 place = locate(row_tile, channel, start + tile, shape, PLAN)
                 raw, gate, upstream = read_operands(tensors, strides, place, PLAN)
