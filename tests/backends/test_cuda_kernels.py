@@ -166,9 +166,9 @@ def launches():
     """Each launch's (blocks, threads, dynamic shared bytes)."""
     found, launch = [], DEVICE.launch
 
-    def noted(kernel, grid, block, arguments, shared_bytes):
+    def noted(kernel, grid, block, arguments, shared_bytes, *limits):
         found.append((math.prod(grid), math.prod(block), shared_bytes))
-        launch(kernel, grid, block, arguments, shared_bytes)
+        launch(kernel, grid, block, arguments, shared_bytes, *limits)
 
     with mock.patch.object(DEVICE, "launch", noted):
         yield found
