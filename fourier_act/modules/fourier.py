@@ -357,6 +357,7 @@ class FourierActivation(Activation):
         """Rewrite the entries as this module's own. Returns the omega to keep as a float."""
         coefficients, omega = prefix + self._stored_name, prefix + "omega"
         if coefficients not in state:
+            self._hand_to_base(state, prefix)
             self._refuse_other_kind(state, prefix)
         like = self.coefficients
         if coefficients not in state and (curve := take_author_curve(state, prefix)):
@@ -381,6 +382,12 @@ class FourierActivation(Activation):
             state[coefficients] = state[coefficients].new_tensor(curve.coefficients)
             return curve.omega
         return checked_omega(frequency)
+
+    def _hand_to_base(self, state: dict[str, Any], prefix: str) -> None:
+        """In a checkpoint from before the series was added, the base's entries are at this path."""
+        for name in () if self.base is None else self.base.state_dict():
+            if prefix + name in state:
+                state.setdefault(f"{prefix}base.{name}", state.pop(prefix + name))
 
     def _refuse_other_kind(self, state: dict[str, Any], prefix: str) -> None:
         """Even where the load is not strict, which would take its omega and leave the rest."""

@@ -1,13 +1,15 @@
 """A model's activation parameters."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
 
+from fourier_act.contract import private
 from fourier_act.modules.base import Activation
 from fourier_act.modules.fuse import Fused
 from fourier_act.modules.maxout import Maxout
+from fourier_act.modules.start import REMEMBERED
 
 
 def is_ours(layer: object) -> bool:
@@ -20,15 +22,24 @@ def activation_parameters(model: nn.Module) -> list[nn.Parameter]:
 
     Where a PEFT adapter has its own copy of an activation, only the one that runs counts.
     """
-    return list(dict.fromkeys(p for each in _live_activations(model) for p in each.parameters()))
+    activations = live_modules(model, is_activation)
+    return list(dict.fromkeys(p for each in activations for p in each.parameters()))
 
 
-def _live_activations(module: nn.Module) -> Iterator[nn.Module]:
-    if is_ours(module) or isinstance(module, Fused):
+def is_activation(module: nn.Module) -> bool:
+    """Whether it is ours, or one that `fuse` or `patch` has found to be an activation."""
+    return is_ours(module) or isinstance(module, Fused) or REMEMBERED in vars(module)
+
+
+def live_modules(module: nn.Module, wanted: Callable[[nn.Module], bool]) -> Iterator[nn.Module]:
+    """The outermost wanted ones, once for each place that holds them."""
+    if wanted(module):
         yield module
         return
-    for child in (live_module(module),) if is_adapted(module) else module.children():
-        yield from _live_activations(child)
+    children = [live_module(module)] if is_adapted(module) else private.children(module).values()
+    for child in children:
+        if child is not None:
+            yield from live_modules(child, wanted)
 
 
 def is_adapted(module: object) -> bool:

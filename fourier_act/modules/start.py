@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from fourier_act.modules.base import Activation
-from fourier_act.ops.distributed import full_value
+from fourier_act.ops.distributed import full_value, is_distributed
 
 REMEMBERED = "_remembered_start"
 
@@ -18,6 +18,15 @@ def remember_start(module: nn.Module) -> None:
     if not any(each.is_meta for each in parameters.values()):
         values = {name: full_value(each.detach()).tolist() for name, each in parameters.items()}
         vars(module)[REMEMBERED] = values
+
+
+def mark_as_activation(module: nn.Module) -> None:
+    """For another library's module: if it has parameters, they are listed and drawn from now on."""
+    parameters = list(module.parameters())
+    if parameters and REMEMBERED not in vars(module):
+        vars(module)[REMEMBERED] = {}
+        if not any(map(is_distributed, parameters)):  # which only all ranks together can read
+            remember_start(module)
 
 
 @torch.no_grad()

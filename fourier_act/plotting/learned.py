@@ -14,8 +14,8 @@ from fourier_act.curves.curve import Array
 from fourier_act.modules.base import Activation
 from fourier_act.modules.elementwise import Elementwise
 from fourier_act.modules.fourier import FourierActivation
-from fourier_act.modules.fuse import Fused
-from fourier_act.modules.parameters import is_adapted, live_module
+from fourier_act.modules.maxout import Maxout
+from fourier_act.modules.parameters import is_activation, live_modules
 from fourier_act.modules.rational import RationalActivation
 from fourier_act.modules.start import return_to_start
 from fourier_act.ops.distributed import ordinary_copy
@@ -74,15 +74,11 @@ def find_learned(
     }
 
 
-def _with_state(module: nn.Module) -> Iterator[nn.Module]:
-    if isinstance(module, Activation | Fused | nn.PReLU):
-        if [*module.parameters()] or not getattr(module, "trainable", True):
-            yield module
-        return
-    children = [live_module(module)] if is_adapted(module) else private.children(module).values()
-    for child in children:
-        if child is not None:
-            yield from _with_state(child)
+def _with_state(model: nn.Module) -> Iterator[nn.Module]:
+    for each in live_modules(model, lambda m: is_activation(m) or isinstance(m, nn.PReLU)):
+        has_state = [*each.parameters()] or not getattr(each, "trainable", True)
+        if has_state and not isinstance(each, Maxout):
+            yield each
 
 
 def learned(

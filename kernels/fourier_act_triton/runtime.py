@@ -65,9 +65,11 @@ class Kernel:
                 addresses.append(address := tensor.data_ptr())
                 key.append((tensor.dtype, address % 16 == 0))
         compiled, hooks = self._compiled.get(tuple(key)), triton.knobs.runtime
-        if compiled is None or _is_set(hooks.launch_enter_hook) or _is_set(hooks.launch_exit_hook):
+        is_watched = _is_set(hooks.launch_enter_hook) or _is_set(hooks.launch_exit_hook)
+        if compiled is None or is_watched:
             compiled = self.jit[(programs,)](*tensors, *numbers, plan, num_warps=plan.warps)
-            if not torch.version.hip:  # There it also specialises on the size of each storage.
+            # A profiler may have instrumented it, and ROCm also specialises on a storage's size.
+            if not (is_watched or torch.version.hip):
                 self._compiled[tuple(key)] = compiled
         else:
             compiled.run(

@@ -26,13 +26,16 @@ pytestmark = [
 @pytest.fixture(scope="module", params=[("bfloat16", 2), ("float32", 4)], ids=lambda p: p[0])
 def compiled(request):
     dtype, element_size = request.param
-    return code.compile_kernels(dtype, ["gelu"]), element_size
+    return code.compile_kernels(dtype, ["gelu", "mish"]), element_size
 
 
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 @pytest.mark.parametrize(
     ("functor", "per_channel"),
-    [*product(["Fourier<2, false>", "Fourier<2, true>"], [False, True]), ("gelu", False)],
+    [
+        *product(["Fourier<2, false>", "Fourier<2, true>"], [False, True]),
+        *product(["gelu", "mish"], [False]),
+    ],
 )
 def test_the_hot_path_is_vectorised_and_within_budget(compiled, functor, per_channel, direction):
     kernels, element_size = compiled

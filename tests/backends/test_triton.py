@@ -77,7 +77,8 @@ def compare(op, x, table=None, up=None, grad=None, wanted=None):
 def test_every_result_at_once(dtype, per_channel):
     x, up = random(35, 2 * 40, dtype=dtype).chunk(2, -1)
     op = FOURIER._replace(dropout=0.3)
-    compare(op, x, table_for(op, x, per_channel), up, wanted=Wanted(*[True] * 6))
+    for _ in range(2):  # A compiled kernel's second launch goes round Triton's dispatch.
+        compare(op, x, table_for(op, x, per_channel), up, wanted=Wanted(*[True] * 6))
 
 
 @pytest.mark.parametrize(

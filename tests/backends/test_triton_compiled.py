@@ -33,8 +33,11 @@ PARTS = {
         "triton and float32",
     ),
     "gates": (
-        ["modules/test_gate.py::test_a_packed_gate_is_its_two_halves"],
-        "triton and bfloat16 and 37",
+        [
+            "modules/test_gate.py::test_a_packed_gate_is_its_two_halves",
+            "modules/test_clamp.py::test_each_familys_gate",
+        ],
+        "triton and bfloat16 and (37 or gpt_oss or inkling2)",
     ),
 }
 

@@ -71,7 +71,9 @@ def test_bad_arguments_are_named(arguments, message):
 
 @pytest.mark.parametrize("name", catalogue.NAMES)
 def test_each_activation_has_a_peer_that_computes_the_same(name):
-    checks.check(eager(catalogue.build(name, torch.float64, SHAPE)))
+    # PyTorch's slope for it is 1/6 rounded to float32, whatever the dtype.
+    dtype = torch.float32 if name == "hardsigmoid" else torch.float64
+    checks.check(eager(catalogue.build(name, dtype, SHAPE)))
 
 
 @pytest.mark.parametrize("layout", ["separate", "packed"])

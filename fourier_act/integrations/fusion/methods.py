@@ -19,6 +19,7 @@ from fourier_act.integrations.fusion.equivalents import FUSIONS, Equivalent
 from fourier_act.integrations.fusion.rebuilding import Rebuilding
 from fourier_act.integrations.fusion.shapes import find, told_of_shards
 from fourier_act.integrations.inspection.copies import unfused
+from fourier_act.modules.fuse import original_of
 from fourier_act.modules.layers import is_ordinary
 from fourier_act.modules.parameters import is_ours
 from fourier_act.ops.distributed.local_shards import distributed_weight
@@ -186,6 +187,7 @@ def fusions_of(module: nn.Module) -> Fusions:
 
 def set_fusions(module: nn.Module, fusions: Fusions) -> None:
     """With none, the module is of its own class again."""
+    module = original_of(module)
     base: Any = unfused(type(module))
     vars(module)[FUSIONS] = fusions
     if not fusions:

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from fourier_act.integrations.inspection.residuals import ActivationFunction
-from fourier_act.integrations.inspection.traits import Formula, WrittenOut
-from fourier_act.modules.fuse import CannotFuse, examine
-from fourier_act.modules.lookup import ENTRIES
+from fourier_act.integrations.inspection.traits import Formula, WrittenOut, traced_formula
 
 _NAMES = ("add", "sub", "mul", "truediv", "div", "pow", "neg", "square")
 _ARITHMETIC = {
@@ -79,14 +77,7 @@ def _formula_of(start: fx.Node, nodes: list[fx.Node]) -> Formula | None:
                 values[node] = function(*args, **kwargs)
         return values[nodes[-1]]
 
-    try:
-        _, name, arguments, _ = examine(ActivationFunction(evaluate))
-    except CannotFuse:
-        return None
-    if name not in ENTRIES or arguments is None:
-        return None
-    formula = Formula(name, tuple(arguments.items()))
-    return None if formula.module().state_dict() else formula
+    return traced_formula(ActivationFunction(evaluate))
 
 
 def _replace(graph: fx.Graph, start: fx.Node, nodes: list[fx.Node], formula: Formula) -> None:

@@ -43,7 +43,9 @@ _MLP = re.compile(r"mlp|ffn|feed_?forward")
 _PROJECTING = (F.linear, F.conv1d, F.conv2d, F.conv3d)
 _SQUASHING = re.compile(r"(hard_?)?sigmoid|softmax", re.IGNORECASE)
 _WEIGHTING = (operator.mul, operator.matmul, torch.mul, torch.matmul, torch.bmm, "mul", "mul_")
-_SAME_SHAPE = re.compile(r"norm|drop|identity|^(add|to|float|type_as|contiguous)$", re.IGNORECASE)
+_SAME_SHAPE = re.compile(
+    r"norm|drop|identity|^(clamp|clip)|^(add|to|float|type_as|contiguous)$", re.IGNORECASE
+)
 _SAME_MEMORY = re.compile(
     r"drop|identity|^(view|reshape|flatten|contiguous|permute|transpose|to|float)$", re.IGNORECASE
 )
@@ -64,6 +66,7 @@ class Role(NamedTuple):
     convolutional: bool = False
     block: bool = False  # its MLP ends at the width at which it starts
     overwrites: bool = False  # its operand is read again, so it matters whether it works in place
+    overwritten: bool = False  # its operand is changed later, so it cannot be kept for backward
 
 
 def find_roles(model: nn.Module, sites: list[Site]) -> dict[Site, Role]:
@@ -164,6 +167,7 @@ def _merged(roles: tuple[Role, ...]) -> Role:
         any(role.convolutional for role in roles),
         any(role.block for role in roles),
         any(role.overwrites for role in roles),
+        any(role.overwritten for role in roles),
     )
 
 
@@ -245,7 +249,11 @@ def _role_of_call(node: fx.Node) -> tuple[Role, bool]:
         # A residual network has 1x1 convolutions on both sides too, but a norm or a sum between.
         direct = not convolutional or not _reach(node, False, _normalises_or_adds)
         block = direct and source.inputs == consumer.outputs
-    role = Role("", _channels(node), bool(consumers), convolutional, block, _overwrites(node))
+    later = _later_uses(node)
+    overwritten = any(_works_in_place(user) and user.args[0] is name for user, name in later)
+    role = Role(
+        "", _channels(node), bool(consumers), convolutional, block, bool(later), overwritten
+    )
     # Whether the MLP's result is a gate shows only where it is used.
     used = not squashes and [each.op for each in chain[1:2]] != ["output"]
     return role, bool(sources and consumers) and used
@@ -257,14 +265,19 @@ def _sole_reader(node: fx.Node) -> list[fx.Node]:
     return readers if len(readers) == 1 and not _mixes(readers[0]) else []
 
 
-def _overwrites(node: fx.Node) -> bool:
-    """Whether its operand's memory is read after it, under any name."""
+def _later_uses(node: fx.Node) -> list[tuple[fx.Node, fx.Node]]:
+    """What uses its operand's memory after it, and under which name."""
     operand = _along(node, _operands, lambda n: n is node or _aliases(n))[-1]
     names = [operand]
     for name in names:
         names += [user for user in name.users if _aliases(user)]
-    readers = (user for name in names for user in name.users if user.target not in _ABOUT_SHAPE)
-    return any(reader > node for reader in readers)
+    uses = ((user, name) for name in names for user in name.users)
+    return [(user, name) for user, name in uses if user > node and user.target not in _ABOUT_SHAPE]
+
+
+def _works_in_place(node: fx.Node) -> bool:
+    is_named_so = node.op == "call_method" and re.fullmatch(r"[a-z]\w*[a-z]_", str(node.target))
+    return "in_place" in node.meta or node.target is operator.setitem or bool(is_named_so)
 
 
 def _aliases(node: fx.Node) -> bool:

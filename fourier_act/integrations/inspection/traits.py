@@ -37,6 +37,7 @@ _FIXED = (
     "relu2",
     "quick_gelu",
 )
+_ANY_VALUE = 0.7  # for a parameter whose values are elsewhere, or not made yet
 _LIMITING = ("tanh", "sigmoid", "hardsigmoid", "softplus", "softsign")
 
 
@@ -97,10 +98,10 @@ def traits_of(layer: Any) -> Traits | None:
     # One that is built of others, as x * self.sigmoid(x) is, counts as a whole.
     if not all(map(_is_small, layer.parameters())) or not all(map(traits_of, layer.children())):
         return None
-    in_training = numeric_copy(layer, _typical).train()
+    modes = [as_function(layer, training, _ANY_VALUE) for training in (False, True)]
     if not (layer.state_dict() or list(layer.children())):
-        return _probed(as_function(layer), in_training, home in _LIBRARIES)
-    traits = _probed(as_function(layer), in_training, False)
+        return _probed(modes[0], modes[1], home in _LIBRARIES)
+    traits = _probed(modes[0], modes[1], False)
     if _NAMED_LIKE_ONE.search(type(layer).__name__):
         return (traits or Traits())._replace(formula=None, limiting=False)
     # A learnable tanh stands in for a norm layer, and a bounded staircase is a quantiser.
@@ -120,12 +121,56 @@ def examined(layer: Any, traits: Traits) -> Traits:
     return traits._replace(traced=not findings.inplace, composite=findings.operators > 1)
 
 
-def as_function(layer: Any) -> Callable[[Tensor], Tensor]:
-    """Another library's activation in float64 on the CPU. Per-channel values give their mean."""
+def traced_formula(layer: nn.Module) -> Formula | None:
+    """The one of the catalogue that its code spells out, if that has no parameters."""
+    try:
+        findings = examine(layer)
+    except CannotFuse:
+        return None
+    if findings.built_in not in ENTRIES or findings.arguments is None:
+        return None
+    formula = Formula(findings.built_in, tuple(findings.arguments.items()))
+    return None if formula.module().state_dict() else formula
+
+
+def has_settings(layer: nn.Module) -> bool:
+    """Whether it has attributes or submodules of its own, which could change what it computes."""
+    own = {name for name in vars(layer).keys() - vars(nn.Module()) if not name.startswith("_")}
+    return bool(own or layer.state_dict() or list(layer.children()))
+
+
+def as_function(
+    layer: Any, training: bool = False, if_unknown: float | None = None
+) -> Callable[[Tensor], Tensor]:
+    """Another library's activation in float64 on the CPU. Per-channel values give their mean.
+
+    `if_unknown` stands for values that are sharded or on the meta device. Without it, a call fails.
+    """
     if not isinstance(layer, nn.Module):
         return lambda x: layer(x)
-    twin = numeric_copy(layer, _typical)
-    return lambda x: twin(x).reshape(x.shape)
+    typical = partial(_typical, if_unknown=if_unknown)
+    with torch.inference_mode(False):
+        twin = numeric_copy(layer, typical).train(training)
+
+    @cache
+    def at_full_width() -> tuple[nn.Module, tuple[int, ...]]:
+        shape = examine(layer).shape  # It raises unless the layer is elementwise.
+        wide = numeric_copy(layer, lambda state: typical(state).expand(state.shape).clone())
+        return wide.train(training), shape[1:]
+
+    def function(x: Tensor) -> Tensor:
+        try:
+            values: Tensor = twin(x)
+        except Exception:
+            if not layer.state_dict():
+                raise
+            # It insists on its own axes or number of channels, so each x fills one example.
+            wide, shape = at_full_width()
+            examples = x.reshape(-1, *[1] * len(shape)).repeat(1, *shape)
+            values = wide(examples).flatten(1)[:, 0]
+        return values.reshape(x.shape)
+
+    return function
 
 
 def _is_small(state: Tensor) -> bool:
@@ -133,10 +178,12 @@ def _is_small(state: Tensor) -> bool:
     return not nn.parameter.is_lazy(state) and sum(size > 1 for size in state.shape) <= 1
 
 
-def _typical(state: Tensor) -> Tensor:
-    if state.is_meta or type(state.detach()) is not Tensor or not _is_small(state):
+def _typical(state: Tensor, if_unknown: float | None) -> Tensor:
+    is_known = not state.is_meta and type(state.detach()) is Tensor
+    if not _is_small(state) or (if_unknown is None and not is_known):
         return torch.empty(0, device="meta")  # on which the call fails
-    mean = state.detach().to("cpu", torch.float64).mean()
+    values = state.detach() if is_known else torch.tensor(if_unknown, device="cpu")
+    mean = values.to("cpu", torch.float64).mean()
     return mean.reshape([1] * state.dim())
 
 

@@ -11,6 +11,7 @@ from fourier_act.config.selection import Selection
 from fourier_act.integrations.inspection.residuals import as_module, is_residual, owner_of_state
 from fourier_act.integrations.inspection.roles import Role
 from fourier_act.integrations.inspection.sites import Site, placement
+from fourier_act.integrations.inspection.traits import has_settings, traced_formula
 from fourier_act.integrations.patching.starts import continued, fresh
 from fourier_act.modules import bases
 from fourier_act.modules.base import same_values
@@ -67,8 +68,11 @@ def _named(
         for old in dict.fromkeys(site.layer for site in named):
             alike = [new for other, new in kept.items() if _may_be_one(old, other)]
             kept[old] = alike[0] if alike else continued(name, arguments, old, None)
-        shared = next(iter(kept.values()), None) or fresh(name, arguments, list(roles), None)
-        return {site: kept.get(site.layer, shared) for site in roles}
+        joinable = [each for each in kept.values() if not getattr(each[0], "channels", None)]
+        others = [site for site in roles if site not in named]
+        if others and not joinable:
+            joinable.append(fresh(name, arguments, others, None))
+        return {site: kept[site.layer] if site in named else joinable[0] for site in roles}
     built: Built = {}
     for site, role in roles.items():
         new, note = (
@@ -122,13 +126,16 @@ def _residual(
 
 def _base_of(site: Site, name: str | None) -> nn.Module:
     """Our equal of the place's activation, if there is one: with the series, it is one kernel."""
-    old = site.layer.base if is_residual(site.layer) else as_module(site.layer)
+    old: Any = site.layer.base if is_residual(site.layer) else as_module(site.layer)
     if name is not None:
         device, dtype = placement(site.modules)
         named = bases.build(name, device=device, dtype=dtype)
-        return old if repr(named) == repr(old) else named  # type: ignore[return-value]
-    formula = site.traits.formula
-    return formula.module() if formula and site.traits.exact else old  # type: ignore[return-value]
+        return old if repr(named) == repr(old) else named
+    formula = site.traits.formula if site.traits.exact else None
+    # A class with no settings or state is nothing but its formula.
+    if site.traits.formula and not (formula or is_ours(old) or has_settings(old)):
+        formula = traced_formula(old)
+    return formula.module() if formula else old
 
 
 def _is_taken(module: nn.Module, built: Built) -> bool:

@@ -12,11 +12,13 @@ from fourier_act.integrations.fusion.analysis import (
 from fourier_act.integrations.fusion.equivalents import Equivalent, Known
 from fourier_act.integrations.fusion.methods import obstacle_to_fusing
 from fourier_act.integrations.fusion.planning import FusionPlan
+from fourier_act.integrations.inspection.roles import find_roles
 from fourier_act.integrations.inspection.sites import Site
 from fourier_act.integrations.inspection.traits import examined
 from fourier_act.integrations.patching.choice import Choice
 from fourier_act.integrations.patching.report import (
     HOOKED,
+    OVERWRITTEN,
     Finding,
     PatchReport,
     fusion_note,
@@ -25,6 +27,7 @@ from fourier_act.integrations.patching.report import (
 )
 from fourier_act.integrations.saving.wrapping import extend_imported_libraries
 from fourier_act.modules.fuse import CannotFuse, Fused, examine
+from fourier_act.modules.start import mark_as_activation
 
 
 def fuse_mlps(choice: Choice, recompute: bool, dry_run: bool) -> PatchReport:
@@ -37,13 +40,15 @@ def fuse_mlps(choice: Choice, recompute: bool, dry_run: bool) -> PatchReport:
     }
     for site in (site for site, reason in reasons.items() if not reason):
         site.traits = examined(site.layer, site.traits)
-    plan = FusionPlan(
-        {
-            site: Request(site.layer, site.traits, recompute, choice.insists_on(site))
-            for site, reason in reasons.items()
-            if not reason
-        }
-    )
+    requests = {
+        site: Request(site.layer, site.traits, recompute, choice.insists_on(site))
+        for site, reason in reasons.items()
+        if not reason
+    }
+    plan = FusionPlan(requests)
+    if overwritten := _overwritten(choice.model, plan):
+        reasons |= dict.fromkeys(overwritten, OVERWRITTEN)
+        plan = FusionPlan({site: each for site, each in requests.items() if not reasons[site]})
     for site, reason in reasons.items():
         if site in plan.changed:
             home = plan.homes.get(site)
@@ -55,8 +60,18 @@ def fuse_mlps(choice: Choice, recompute: bool, dry_run: bool) -> PatchReport:
             report.left.append(Finding(site.path, label(site.layer), reason))
     if not dry_run:
         plan.apply()
+        for site in plan.changed:
+            if site.traits.traced:
+                mark_as_activation(site.layer)
         extend_imported_libraries()
     return report
+
+
+def _overwritten(model: nn.Module, plan: FusionPlan) -> list[Site]:
+    """After a fused projection, nothing else can reach an activation's input."""
+    private = {site for site, home in plan.homes.items() if home.is_block and home.mlp.first}
+    roles = find_roles(model, list(plan.changed - private))
+    return [site for site, role in roles.items() if role.overwritten]
 
 
 def _label(equivalent: Equivalent | None, site: Site) -> str:

@@ -15,6 +15,7 @@ from fourier_act.integrations.patching.building import Wanted, build_activations
 from fourier_act.integrations.patching.choice import Choice
 from fourier_act.integrations.patching.report import (
     HOOKED,
+    OVERWRITTEN,
     Finding,
     PatchReport,
     fusion_note,
@@ -78,6 +79,8 @@ def replace_activations(
 def _obstacle(site: Site, role: Role) -> str:
     if site.hooked:
         return HOOKED
+    if role.overwritten and not site.traits.inplace:
+        return OVERWRITTEN
     if site.traits.inplace and role.overwrites:
         return "the model counts on it to work in place"
     return obstacle_to_replacing_a_call(site) if site.inline else ""

@@ -15,6 +15,7 @@ from fourier_act.modules.layers import linear_parameters
 from fourier_act.modules.parameters import is_ours
 
 HOOKED = "it has hooks, which a replacement would not run"
+OVERWRITTEN = "the model overwrites its input, which a kernel needs for backward"
 
 
 class Finding(NamedTuple):

@@ -47,9 +47,10 @@ def fresh(
     options = {"device": device, "dtype": dtype, **arguments}
     if name not in _START:
         new = lookup.build(name, width, axis, **options)
-        if name == "prelu" and not arguments and type(old := sites[0].layer) is nn.PReLU:
-            _copy_slopes(old, new)
-        return new, ""
+        has_copied = not arguments and _copy_parameters(sites[0].layer, new)
+        return new, ", with the values that it had" if has_copied else ""
+    if channels is None and arguments.get("groups", 1) > 1:
+        raise ValueError(f"raf_groups needs one known width; {path} has none, so exclude it")
     kind, options = lookup.ENTRIES[name].module, _with_channels(options, channels)
     if _START[name] in arguments or "base" in arguments:
         return kind(**options), ""
@@ -170,11 +171,25 @@ def _fitted(name: str, options: dict[str, Any], curve: Any) -> nn.Module:
     return new
 
 
-def _copy_slopes(old: nn.PReLU, new: Any) -> None:
-    if not old.weight.is_meta:
-        slopes = old.weight if old.weight.numel() in (1, new.weight.numel()) else old.weight.mean()
-        assign(new.weight, slopes.tolist())
-        remember_start(new)
+def _copy_parameters(old: Any, new: nn.Module) -> bool:
+    """If the old module is the same formula, with the same names for its parameters."""
+    theirs = dict(old.named_parameters()) if isinstance(old, nn.Module) else {}
+    ours = dict(new.named_parameters())
+    curve = _curve_of(old) if ours and ours.keys() == theirs.keys() and not is_ours(old) else None
+    if curve is None:
+        return False
+    typical = ordinary_copy(new)
+    for name, parameter in typical.named_parameters():
+        assign(parameter, theirs[name].double().mean().item())
+    same: Any = _curve_of(typical)
+    if same is None or not torch.allclose(same(_grid()), curve(_grid()), 1e-4, 1e-4):
+        return False
+    for name, parameter in ours.items():
+        values = theirs[name].flatten()
+        fits = values.numel() in (1, parameter.numel())
+        assign(parameter, (values if fits else values.mean()).tolist())
+    remember_start(new)
+    return True
 
 
 def _mean_curve(layers: list[Any]) -> Function | None:

@@ -11,6 +11,7 @@ from fourier_act.integrations.inspection.residuals import as_module, is_residual
 from fourier_act.integrations.inspection.traits import traits_of
 from fourier_act.modules.elementwise import Elementwise
 from fourier_act.modules.fourier import FourierActivation
+from fourier_act.modules.fuse import original_of
 from fourier_act.modules.lookup import ENTRIES
 from fourier_act.modules.start import REMEMBERED
 from fourier_act.ops.distributed import is_fsdp_unit
@@ -33,6 +34,7 @@ def recipes_for(places: dict[Any, list[str]]) -> list[dict[str, Any]]:
 
 
 def recipe_of(module: Any) -> dict[str, Any]:
+    module = original_of(module)
     kind = next(each for each in type(module).__mro__ if not is_fsdp_unit(each))
     name = next((name for name, entry in ENTRIES.items() if entry.module is kind), None)
     if name is None:
@@ -54,7 +56,7 @@ def recipe_of(module: Any) -> dict[str, Any]:
         return {"name": name, "arguments": arguments, **start}
     base = recipe_of(module.base)
     if base["name"] == CUSTOM:
-        base["repr"] = repr(module.base)
+        base["repr"] = repr(original_of(module.base))
     return {"name": RESIDUAL, "arguments": arguments, "base": base}
 
 
@@ -66,7 +68,7 @@ def build(recipe: dict[str, Any], old: Any) -> nn.Module:
     name, given = recipe["name"], given_activation.get()
     if name == RESIDUAL:
         return FourierActivation(**recipe["arguments"], base=build(recipe["base"], old))
-    if name == CUSTOM and recipe.get("repr") == repr(as_module(old)):
+    if name == CUSTOM and recipe.get("repr") == repr(original_of(as_module(old))):
         return copy.deepcopy(as_module(old))
     if name == CUSTOM:
         if not isinstance(given, nn.Module):

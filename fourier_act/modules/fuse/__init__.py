@@ -7,7 +7,7 @@ recorded is looked up among the formulas that have been checked, and runs as one
 
 from fourier_act.modules.fuse.errors import CannotFuse
 from fourier_act.modules.fuse.examining import Findings, examine
-from fourier_act.modules.fuse.module import Fused, binding, fuse, fused_view
+from fourier_act.modules.fuse.module import Fused, binding, fuse, fused_view, original_of
 from fourier_act.modules.fuse.running import run_fused
 
 __all__ = [
@@ -18,5 +18,6 @@ __all__ = [
     "examine",
     "fuse",
     "fused_view",
+    "original_of",
     "run_fused",
 ]

@@ -32,6 +32,7 @@ class Findings(NamedTuple):
     # with these is then the same function.
     arguments: dict[str, float] | None
     inplace: bool  # whether it overwrites its input
+    shape: tuple[int, ...]  # of an input that it takes
 
 
 def examine(module: nn.Module, example: Tensor | None = None) -> Findings:
@@ -137,6 +138,7 @@ def _findings(twin: nn.Module, x: Input) -> Findings:
         definition.name if definition.built_in else None,
         {name: each.factor for name, each in sources.items()} if is_fixed else None,
         trace.overwrites is not None,
+        tuple(x.shape),
     )
 
 
@@ -155,7 +157,9 @@ def _only_trace(twin: nn.Module, x: Input) -> Trace:
             raise HasEffects(f"its forward changes its {changed[0]}")
 
 
-def _misfit(x: Input, error: Exception) -> Misfit:
+def _misfit(x: Input, error: Exception) -> CannotFuse:
+    if "TorchScript interpreter" in str(error):
+        return CannotFuse("it calls a TorchScript function; remove that one's @torch.jit.script")
     summary = f"{type(error).__name__}: {error}".splitlines()[0]
     return Misfit(f"on an input of shape {tuple(x.shape)} it raises {summary}")
 

@@ -16,6 +16,7 @@ from fourier_act.modules.fuse.kernels import kernel_for
 from fourier_act.modules.fuse.running import fusable_trace, run_fused
 from fourier_act.modules.fuse.tape import Input
 from fourier_act.modules.layers import is_intercepted
+from fourier_act.modules.start import mark_as_activation
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
@@ -77,6 +78,11 @@ def fused_view(module: AnyModule) -> AnyModule:
     return cast(AnyModule, view)
 
 
+def original_of(module: nn.Module) -> nn.Module:
+    """The module that was given to `fuse`. Any other is returned as it is."""
+    return module._unfused() if isinstance(module, Fused) else module
+
+
 def fuse(module: AnyModule, example: Tensor | None = None) -> AnyModule:
     """An elementwise module in plain PyTorch, as one kernel each way.
 
@@ -87,6 +93,7 @@ def fuse(module: AnyModule, example: Tensor | None = None) -> AnyModule:
     """
     if not isinstance(module, Fused | Activation):
         examine(module, example)
+        mark_as_activation(module)
     return fused_view(module)
 
 

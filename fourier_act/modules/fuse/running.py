@@ -9,6 +9,7 @@ from torch.compiler import is_compiling
 from fourier_act.backends import PREFERRED, BackendUnavailable, requested
 from fourier_act.contract.op import COMPUTE_DTYPE
 from fourier_act.contract.private import transforming
+from fourier_act.modules.base import Activation
 from fourier_act.modules.fuse.errors import CannotFuse
 from fourier_act.modules.fuse.kernels import kernel_for
 from fourier_act.modules.fuse.programs import Program, X
@@ -34,6 +35,8 @@ def fusable_trace(module: nn.Module, forward: Forward, x: Input) -> Trace | None
         return None
     if not (torch.is_grad_enabled() or requested.name) and math.prod(x.shape) <= _FEW:
         return None
+    attributes = dict(vars(module))
+    lengths = [(each, len(each)) for each in attributes.values() if type(each) is list]
     try:
         trace = traced(module, forward, x)
         for program in filter(None, (trace.program, trace.overwrites)):
@@ -41,6 +44,10 @@ def fusable_trace(module: nn.Module, forward: Forward, x: Input) -> Trace | None
     except BackendUnavailable:
         raise
     except Exception:  # If the forward itself is at fault, it raises that again.
+        # It may have counted this run or recorded a stand-in, and is about to run for real.
+        vars(module).update(attributes)
+        for each, length in lengths:
+            del each[length:]
         return None
     return None if trace.program.result == X or 0 in x.shape else trace
 
@@ -49,6 +56,8 @@ def traced(module: nn.Module, forward: Forward, x: Input) -> Trace:
     for name, inner in module.named_modules():
         if name and is_intercepted(inner):
             raise CannotFuse(f"its submodule {name} has a hook, which must see real tensors")
+        if name and isinstance(inner, Activation):
+            raise CannotFuse(f"its submodule {name} is a kernel of its own already")
     return Trace(forward, x)
 
 
