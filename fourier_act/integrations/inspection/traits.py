@@ -168,7 +168,8 @@ def as_function(
             wide, shape = at_full_width()
             examples = x.reshape(-1, *[1] * len(shape)).repeat(1, *shape)
             values = wide(examples).flatten(1)[:, 0]
-        return values.reshape(x.shape)
+        # A needless view would count as a second operator.
+        return values if values.shape == x.shape else values.reshape(x.shape)
 
     return function
 
