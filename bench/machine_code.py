@@ -1,8 +1,8 @@
 """`python -m bench.machine_code`: compiles every activation for GPUs, and tables its machine code.
 
 It needs nvcc and Triton, and no GPU. It fails if a kernel does not compile, or if an activation at
-its defaults, on an H100, has accesses under 128 bits, uses local memory, or has too few blocks or
-bytes in flight on a multiprocessor.
+its defaults, on an H100, has accesses under 128 bits, uses local memory, has too few blocks or
+bytes in flight on a multiprocessor, or is newly over its budget of instructions.
 """
 
 import argparse
@@ -35,6 +35,8 @@ H100, OTHER_TARGETS = "sm_90", ("sm_80", "sm_100", "gfx942")
 CUDA, CUDA_FLOAT32 = "CUDA", "CUDA float32"
 COLUMNS = ("instructions", "access, bits", "registers", "local bytes", "blocks", "KB in flight")
 VECTOR_BITS = 128
+# Known to be limited by arithmetic on one backend or both. docs/gpu.md gives the causes.
+OVER_BUDGET = ("eelu_noisy", "general_xielu", "nl_relu", "raf", "softexp")
 INTRODUCTION = """\
 # The GPU kernels' machine code
 
@@ -129,6 +131,9 @@ def faults(name: str, codes: dict[str, Pair]) -> Iterator[str]:
     for backend, key in (CUDA, CUDA), (CUDA_FLOAT32, CUDA_FLOAT32), ("Triton", H100):
         if any(code.access < VECTOR_BITS for code in codes[key]):
             yield f"{name}: {backend} has no {VECTOR_BITS}-bit access"
+        is_over = any((code.instructions or 0) > code.budget for code in codes[key])
+        if is_over and key != CUDA_FLOAT32 and name.partition("-")[0] not in OVER_BUDGET:
+            yield f"{name}: {backend} is over its budget of instructions"
         if any(code.local_bytes for code in codes[key]):
             yield f"{name}: {backend} uses local memory"
         if any(map(_too_few_blocks, codes[key])):

@@ -46,10 +46,14 @@ double workspace_steps(const Call& call, int sums, int64_t elements) {
 }
 
 // The widest tile that leaves few threads idle at the end of a row, and still fills the block.
-int tile_width_bits(int64_t vectors, int64_t rows, int threads) {
+// Each column of tiles has partial sums of its own, so it must hold `least_vectors` in all rows.
+int tile_width_bits(int64_t vectors, int64_t rows, int threads, double least_vectors) {
   int bits = bits_to_cover(vectors, threads);
   const auto idle = [&] { return ceil_div(vectors, 1 << bits) * (1 << bits) - vectors; };
-  while (bits > 3 && idle() * 8 > vectors && (threads >> (bits - 1)) <= rows) --bits;
+  const auto may_halve = [&] {
+    return bits > 3 && (threads >> (bits - 1)) <= rows && (rows << (bits - 1)) >= least_vectors;
+  };
+  while (idle() * 8 > vectors && may_halve()) --bits;
   return bits;
 }
 
@@ -128,7 +132,10 @@ Grid tile_elementwise(Plan& plan, const Kernel& kernel) {
   const int64_t vectors = ceil_div(tiling.segment_length, lanes);
   const int64_t rows = std::max<int64_t>(plan.outer, plan.has(kTransposed) ? lanes : 1);
   if (by_column) tiling.segment_bits = column_tile_bits(plan, rows, most_threads, lanes);
-  tiling.vector_bits = tile_width_bits(vectors, rows, most_threads >> tiling.segment_bits);
+  const int table_sums = plan.dtable ? plan.width : 0,
+            column_sums = !!plan.dx_sums + !!plan.dup_sums;
+  tiling.vector_bits = tile_width_bits(vectors, rows, most_threads >> tiling.segment_bits,
+                                       workspace_steps(plan, table_sums, lanes));
   const int row_threads = 1 << (tiling.segment_bits + tiling.vector_bits);
   const int threads =
       std::max(kWarp, row_threads << bits_to_cover(rows, most_threads / row_threads));
@@ -139,8 +146,6 @@ Grid tile_elementwise(Plan& plan, const Kernel& kernel) {
   const int64_t along = ceil_div(tiling.segment_length, width), down = ceil_div(plan.outer, height);
   int64_t steps =
       std::clamp<int64_t>(segment_blocks * along * down / kEnoughBlocks, 1, kUsualSteps);
-  const int table_sums = plan.dtable ? plan.width : 0,
-            column_sums = !!plan.dx_sums + !!plan.dup_sums;
   if (table_sums || column_sums) {
     // Per channel, the mean over a segment's tiles, since its last one may be nearly empty.
     const int64_t table_columns = plan.per_channel
