@@ -41,6 +41,10 @@ class Activation(private.KeepsFloat32):
         """The functor to run now, and its parameter table. Gates and blocks fuse through this."""
         raise NotImplementedError
 
+    def bind_for(self, x: Tensor | None) -> tuple[Op, Tensor | None]:
+        """`bind`, for an input that may be spread over ranks, which must all draw one table."""
+        return self.bind()
+
     def forward(self, x: Tensor = ..., inplace: bool = False) -> Tensor:  # type: ignore[assignment]
         """With no input it returns itself, so an instance can be a library's `act_layer`."""
         if x is ...:  # type: ignore[comparison-overlap]

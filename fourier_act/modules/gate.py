@@ -62,7 +62,7 @@ def gated(
         fields, start = _starting_curve(activation)
         op, table = Op(*fields), _table(start, gate) if start else None
     elif is_fusable(activation) and not is_proxy:
-        op, table = activation.bind()
+        op, table = activation.bind_for(gate)
     elif not is_proxy and (found := _traced(activation, gate, up, packed)):
         op, table = found
     else:

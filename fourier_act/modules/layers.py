@@ -51,12 +51,14 @@ def is_intercepted(module: nn.Module) -> bool:
     return has_hooks(module) or "forward" in module.__dict__ or type(module).__call__ is not _CALL
 
 
-def gate_binding(activation: Layer, limits: Limits) -> tuple[Op, Tensor | None] | None:
+def gate_binding(
+    activation: Layer, limits: Limits, x: Tensor | None = None
+) -> tuple[Op, Tensor | None] | None:
     """The activation's `bind`, or None if it has to be called.
 
     That includes a clamped one with row statistics, which a kernel would take before the clamp.
     """
-    binding = activation.bind() if is_fusable(activation) else None
+    binding = activation.bind_for(x) if is_fusable(activation) else None
     return None if binding and limits and binding[0].rows else binding
 
 

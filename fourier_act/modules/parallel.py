@@ -33,7 +33,7 @@ class Hidden:
         self.projection, self.x = projection, with_placement(projection, given)
         self.local = self.x is not given
         self.op, self.table, self.limits = Op("identity"), None, after_activation(limits)
-        if binding := gate_binding(activation, limits):
+        if binding := gate_binding(activation, limits, self.x):
             (self.op, self.table), self.limits = binding, limits
         elif isinstance(activation, Activation | Maxout):
             self.x = activation(held_gate(limits, self.x))

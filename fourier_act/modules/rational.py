@@ -59,15 +59,13 @@ def _bind(
     input_scaling: bool,
     training: bool,
     groups: _Groups | None,
+    x: Tensor | None,
 ) -> tuple[Op, Tensor]:
     table = torch.cat([numerator, denominator], 1 if groups else 0)
     width = sum(degrees) + 1 + (version == "C")
     if training and version == "D":
-        draws = (
-            uniform(groups.number * width, table).view(-1, width)
-            if groups
-            else uniform(width, table)
-        )
+        draws = uniform((groups.number if groups else 1) * width, table, x)
+        draws = draws.view(-1, width) if groups else draws
         table = table * (draws * (2 * NOISE) + (1 - NOISE))
     sizes = (*degrees, FORMS.index(VERSIONS[version]))
     if groups:
@@ -131,7 +129,7 @@ def raf(
     if groups := _groups_of(x, numerator, denominator, axis):
         _check_groups(groups, input_scaling)
     p, d = (each.to(COMPUTE_DTYPE[x.dtype]) for each in (numerator, denominator))
-    op, table = _bind(p, d, degrees, version, input_scaling, training, groups)
+    op, table = _bind(p, d, degrees, version, input_scaling, training, groups, x)
     return activate(op, x, table)
 
 
@@ -206,14 +204,21 @@ class RationalActivation(Activation):
             for state, values in zip((self.numerator, self.denominator), start, strict=True):
                 assign(state, values)
 
+    def _activate(self, x: Tensor) -> Tensor:
+        op, table = self.bind_for(x)
+        return activate(op, x, table, None, None)
+
     def bind(self) -> tuple[Op, Tensor]:
+        return self.bind_for(None)
+
+    def bind_for(self, x: Tensor | None) -> tuple[Op, Tensor]:
         p, d = parameter(self, "numerator"), parameter(self, "denominator")
         check_shape("numerator", p, self._shapes[0])
         check_shape("denominator", d, self._shapes[1])
         groups = None if self.channels is None else _Groups(self.groups, self.channels, self.axis)
         if groups:
             _check_groups(groups, self.input_scaling)
-        return _bind(p, d, self.degrees, self.version, self.input_scaling, self.training, groups)
+        return _bind(p, d, self.degrees, self.version, self.input_scaling, self.training, groups, x)
 
     def extra_repr(self) -> str:
         shown = f"degrees={self.degrees}, version={self.version!r}"

@@ -20,7 +20,8 @@ def markdown(
     chosen = _CHECKPOINTS[checkpoint].lower()
     several_seeds = len({seed for group in groups.values() for seed in group}) > 1
     spread = ", mean ± standard deviation" * any(len(group) > 1 for group in groups.values())
-    title = f"Test accuracy in %{spread} ({settings.experiment}, {settings.recipe.epochs} epochs)"
+    epochs = f"{settings.recipe.epochs} epoch{'s' * (settings.recipe.epochs != 1)}"
+    title = f"Test accuracy in %{spread} ({settings.experiment}, {epochs})"
     tables = {title: _accuracies(groups)}
     if several_seeds:
         tables[f"Each seed ({chosen})"] = _seeds(groups, baseline, checkpoint)

@@ -120,8 +120,17 @@ def test_the_same_formula_by_name_keeps_its_values():
     model = codec(Snake(), Viewing(), Logarithmic())
     named = copy.deepcopy(model)
     report = fa.patch(named, "snake")
-    assert ["values that it had" in each.outcome for each in report.replaced] == [True, True, False]
+    notes = [each.outcome.rpartition(", ")[2].split()[0] for each in report.replaced]
+    assert notes == ["with", "with", "without"]
     assert_close(named[:5](AUDIO), model[:5](AUDIO))
+
+
+def test_the_report_says_when_the_values_are_averaged():
+    layers = nn.Unflatten(-1, (4, 2)), nn.PReLU(4), nn.Flatten()
+    model = nn.Sequential(nn.Linear(2, 8), *layers, nn.Linear(8, 2))
+    model[2].weight.data = torch.tensor([0, 0.1, 0.5, 0.6])
+    assert "with the mean of the values" in fa.patch(model, "prelu").replaced[0].outcome
+    assert_close(model[2].weight.data, torch.tensor([0.3]))
 
 
 def test_apertus_keeps_its_xielu_by_name():
@@ -160,6 +169,9 @@ def test_a_base_that_was_fused_by_hand_is_saved(tmp_path):
 def test_unpatch_takes_a_module_that_was_fused_again_by_hand():
     model = codec(Snake())
     expected = outcome(model)
+    fa.patch(model)
+    fa.unpatch(model)
+    assert not fa.activation_parameters(model)
     fa.patch(model)
     model[1] = fa.fuse(model[1])
     fa.unpatch(model)
@@ -242,20 +254,28 @@ class Accumulating(nn.Module):
     def __init__(self, activation, add):
         super().__init__()
         self.stem, self.add = nn.Conv1d(2, 4, 1), add
+        self.drop = nn.Dropout(1e-9, inplace=True)
         self.body = nn.Sequential(activation, nn.Conv1d(4, 4, 1))
         self.tail = nn.Sequential(copy.deepcopy(activation), nn.Conv1d(4, 2, 1))
 
     def forward(self, x):
         x = self.stem(x)
+        change = self.body(x)
         if self.add == "operator":
-            x += self.body(x)
+            x += change
+        elif self.add == "method":
+            x.add_(change)
+        elif self.add == "function":
+            x = torch.sin_(x) + change
+        elif self.add == "module":
+            x = self.drop(x) + change
         else:
-            x.add_(self.body(x))
+            x[:, :2] += change[:, :2]
         return self.tail(x)
 
 
 @pytest.mark.filterwarnings("ignore:patch could not replace")
-@pytest.mark.parametrize("add", ["operator", "method"])
+@pytest.mark.parametrize("add", ["operator", "method", "function", "module", "slice"])
 @pytest.mark.parametrize(("kind", "name"), [(Squared, None), (nn.ReLU, "fourier")])
 def test_an_activation_whose_input_is_overwritten_is_left(kind, name, add):
     model = Accumulating(kind(), add)

@@ -200,7 +200,8 @@ def check_masks_and_noise_differ_between_shards_and_agree_between_replicas():
 def check_a_draw_for_the_whole_call_is_one_on_all_shards():
     x = placed(torch.ones(4, 8), Shard(1))
     raf = distribute_module(fa.RationalActivation(version="D"), line())
-    for module in (raf, fa.EELU(), distribute_module(fa.EELU(), line())):
+    plain = fa.RationalActivation(version="D")
+    for module in (raf, plain, fa.EELU(), distribute_module(fa.EELU(), line())):
         for _ in each_seeding():
             with kernel_calls() as calls:
                 module(x), module(x)
@@ -280,6 +281,17 @@ def check_the_blocks_need_only_the_default_plan():
     for act in (*activations(), nn.GELU()):
         model, twin = with_twin(Network(act, foreign=False))
         assert_trains_alike(parallelized(model), twin, steps=1)
+
+
+def check_a_noisy_rational_stays_one_curve_however_the_ranks_are_seeded():
+    raf = fa.RationalActivation(version="D")
+    model, x = parallelized(Network(raf, foreign=False)), torch.randn(2, WIDTH)
+    torch.manual_seed(dist.get_rank())
+    model(x).square().mean().backward()
+    gate = placed(torch.ones(4, 8), Shard(1))
+    fa.functional.gated(gate, gate, raf).full_tensor().sum().backward()
+    for parameter in raf.parameters():
+        assert_same_on_all_ranks(parameter.grad)
 
 
 def check_one_series_on_several_bases():

@@ -49,6 +49,7 @@ _SAME_SHAPE = re.compile(
 _SAME_MEMORY = re.compile(
     r"drop|identity|^(view|reshape|flatten|contiguous|permute|transpose|to|float)$", re.IGNORECASE
 )
+_IN_PLACE = re.compile(r"setitem|[a-z]\w*[a-z\d]_")
 _POWERS = re.compile(r"^(pow|square)_?$")
 _PRODUCTS = re.compile(r"^(mul|truediv|div)_?$")
 _ABOUT_SHAPE = (getattr, "size", "dim")
@@ -250,7 +251,7 @@ def _role_of_call(node: fx.Node) -> tuple[Role, bool]:
         direct = not convolutional or not _reach(node, False, _normalises_or_adds)
         block = direct and source.inputs == consumer.outputs
     later = _later_uses(node)
-    overwritten = any(_works_in_place(user) and user.args[0] is name for user, name in later)
+    overwritten = any(_works_in_place(user) and user.args[:1] == (name,) for user, name in later)
     role = Role(
         "", _channels(node), bool(consumers), convolutional, block, bool(later), overwritten
     )
@@ -276,8 +277,8 @@ def _later_uses(node: fx.Node) -> list[tuple[fx.Node, fx.Node]]:
 
 
 def _works_in_place(node: fx.Node) -> bool:
-    is_named_so = node.op == "call_method" and re.fullmatch(r"[a-z]\w*[a-z]_", str(node.target))
-    return "in_place" in node.meta or node.target is operator.setitem or bool(is_named_so)
+    is_flagged = getattr(layer_of(node), "inplace", False) or node.kwargs.get("inplace")
+    return "in_place" in node.meta or bool(is_flagged or _IN_PLACE.fullmatch(_operation(node)))
 
 
 def _aliases(node: fx.Node) -> bool:

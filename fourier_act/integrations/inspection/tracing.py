@@ -170,6 +170,10 @@ class _Placeholder(fx.Proxy):
         tracer.exact &= type(tracer.running[-1][0]).__module__ == "diffusers.models.activations"
         return torch.device("cpu")
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.tracer.create_proxy("call_function", operator.setitem, (self, index, value), {})
+        raise TypeError("a trace cannot follow a change to a part of a tensor")
+
     def _in_place(self, name: str, other: Any) -> Any:
         """torch.fx would take `+=` for `+`."""
         result = getattr(operator, name)(self, other)

@@ -13,7 +13,10 @@ from fourier_act.integrations.patching.fusing import fuse_mlps
 from fourier_act.integrations.patching.replacing import replace_activations
 from fourier_act.integrations.patching.report import PatchReport
 from fourier_act.integrations.saving.places import BUILT
+from fourier_act.modules.fuse import Fused
 from fourier_act.modules.lookup import GLU_VARIANTS
+from fourier_act.modules.parameters import is_ours
+from fourier_act.modules.start import REMEMBERED
 
 
 def patch(
@@ -85,6 +88,8 @@ def unpatch(model: nn.Module) -> None:
     for module in model.modules():
         if fusions_of(module):
             set_fusions(module, {})
+        if not (is_ours(module) or isinstance(module, Fused)):
+            vars(module).pop(REMEMBERED, None)
 
 
 def _check_model(model: object) -> None:

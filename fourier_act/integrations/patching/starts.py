@@ -47,8 +47,7 @@ def fresh(
     options = {"device": device, "dtype": dtype, **arguments}
     if name not in _START:
         new = lookup.build(name, width, axis, **options)
-        has_copied = not arguments and _copy_parameters(sites[0].layer, new)
-        return new, ", with the values that it had" if has_copied else ""
+        return new, "" if arguments else _take_over_values(sites[0].layer, new)
     if channels is None and arguments.get("groups", 1) > 1:
         raise ValueError(f"raf_groups needs one known width; {path} has none, so exclude it")
     kind, options = lookup.ENTRIES[name].module, _with_channels(options, channels)
@@ -171,25 +170,32 @@ def _fitted(name: str, options: dict[str, Any], curve: Any) -> nn.Module:
     return new
 
 
-def _copy_parameters(old: Any, new: nn.Module) -> bool:
-    """If the old module is the same formula, with the same names for its parameters."""
+def _take_over_values(old: Any, new: nn.Module) -> str:
+    """From another library's module for the same formula. Returns a note on what became of them."""
     theirs = dict(old.named_parameters()) if isinstance(old, nn.Module) else {}
-    ours = dict(new.named_parameters())
-    curve = _curve_of(old) if ours and ours.keys() == theirs.keys() and not is_ours(old) else None
-    if curve is None:
+    if not theirs or any(each.is_meta for each in theirs.values()):
+        return ""
+    if is_ours(old) or not _is_same_formula(old, new):
+        return ", without the values that it had"
+    note = ", with the values that it had"
+    for name, parameter in new.named_parameters():
+        values = theirs[name].flatten()
+        if values.numel() not in (1, parameter.numel()):
+            values, note = values.mean(), ", with the mean of the values that it had"
+        assign(parameter, values.tolist())
+    remember_start(new)
+    return note
+
+
+def _is_same_formula(old: nn.Module, new: nn.Module) -> bool:
+    """With the same names for its parameters, and at their means."""
+    theirs, typical = dict(old.named_parameters()), ordinary_copy(new)
+    if theirs.keys() != dict(new.named_parameters()).keys() or not (curve := _curve_of(old)):
         return False
-    typical = ordinary_copy(new)
     for name, parameter in typical.named_parameters():
         assign(parameter, theirs[name].double().mean().item())
-    same: Any = _curve_of(typical)
-    if same is None or not torch.allclose(same(_grid()), curve(_grid()), 1e-4, 1e-4):
-        return False
-    for name, parameter in ours.items():
-        values = theirs[name].flatten()
-        fits = values.numel() in (1, parameter.numel())
-        assign(parameter, (values if fits else values.mean()).tolist())
-    remember_start(new)
-    return True
+    ours = _curve_of(typical)
+    return ours is not None and torch.allclose(ours(_grid()), curve(_grid()), 1e-4, 1e-4)
 
 
 def _mean_curve(layers: list[Any]) -> Function | None:

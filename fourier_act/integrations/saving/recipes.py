@@ -56,7 +56,7 @@ def recipe_of(module: Any) -> dict[str, Any]:
         return {"name": name, "arguments": arguments, **start}
     base = recipe_of(module.base)
     if base["name"] == CUSTOM:
-        base["repr"] = repr(original_of(module.base))
+        base["repr"] = repr(original_of(as_module(module.base)))
     return {"name": RESIDUAL, "arguments": arguments, "base": base}
 
 

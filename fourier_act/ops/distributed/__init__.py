@@ -49,13 +49,15 @@ def assign(state: Tensor, values: Any) -> None:
     state.copy_(source)
 
 
-def uniform(count: int, like: Tensor) -> Tensor:
-    """Draws from U(0, 1) to combine with `like`. If that is a DTensor, all ranks get the same."""
+def uniform(count: int, like: Tensor, x: Tensor | None = None) -> Tensor:
+    """Draws from U(0, 1) to combine with `like`. If that or x is a DTensor, its ranks agree."""
     draws = torch.rand(count, dtype=like.dtype, device=like.device)
-    if not is_distributed(like):
+    if not (is_distributed(like) or is_distributed(x)):
         return draws
     from fourier_act.ops.distributed.sharded import from_first_rank, replicated
 
+    if not is_distributed(like):
+        return from_first_rank(draws, x)
     return replicated(from_first_rank(draws, like), like)
 
 
