@@ -83,9 +83,12 @@ class ColumnWalk {
     strip.dup_sums = call_.dup_sums ? sums + slots_ - 1 : nullptr;
 
     for (int64_t task = begin; task < end; ++task) {
-      const int64_t chunk = task % chunks_, first_cell = task / chunks_ * tile_cells_;
+      // Neighbouring tiles start half the rows apart. In the same rows, one thread's prefetches
+      // would take the lines that the other is writing.
+      const int64_t tile = task / chunks_, chunk = (task + tile * (chunks_ / 2)) % chunks_;
+      const int64_t first_cell = tile * tile_cells_;
       const int64_t cells = smaller(tile_cells_, cells_ - first_cell);
-      if (task == begin || chunk == 0) fill_table(table, first_cell, cells);
+      if (task == begin || task % chunks_ == 0) fill_table(table, first_cell, cells);
       double* totals = partial + chunk * slots_ * cells_ + first_cell;
       for (int j = 0; j < slots_; ++j) memset(totals + j * cells_, 0, cells * sizeof(double));
 
