@@ -92,4 +92,6 @@ BUILTIN = {
     "celu": Builtin(functional.celu, trains=False),
     "prelu": Builtin(torch.prelu, trains=False, takes=_prelu_takes),
     "arctan": Builtin(torch.atan, trains=False),
+    # Its slope has only float32's digits.
+    "hardsigmoid": Builtin(functional.hardsigmoid, _MANY, (torch.float32,), trains=False),
 }
