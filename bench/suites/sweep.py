@@ -98,6 +98,8 @@ def corners() -> list[Corner]:
                 corner = corner._replace(dtype=dtype, layout="dense")
             if subject == "abs_relu" and corner.size == "token":
                 corner = corner._replace(layout="dense")  # Rows of one element would give all 0.
+            if subject == "hardsigmoid" and corner.dtype == "float64":
+                corner = corner._replace(dtype="float32")  # PyTorch's slope has no more digits.
             found.append(corner)
     return list(dict.fromkeys(found))
 
@@ -116,8 +118,10 @@ def _activation(corner: Corner, channels: int, dtype: torch.dtype) -> tuple[nn.M
     module.train(corner.mode != "inference"), twin.train(module.training)
     if corner.interface == "function":
         options = {"axis": axis} if getattr(module, "channels", None) else {}
-        options |= {"training": module.training} if name == "eelu" else {}
-        module = plain.Formula(partial(getattr(fa.functional, name), **options), module)
+        function = partial(getattr(fa.functional, name), **options)
+        module = plain.Formula(function, module).train(module.training)
+        if name == "eelu":  # The check turns its noise off, through the mode.
+            module.function = lambda x, **tensors: function(x, training=module.training, **tensors)
     return module, twin
 
 
