@@ -1,4 +1,4 @@
-"""What release 0.1 pickled opens, and computes what it did then."""
+"""What earlier releases stored opens, and computes what it did then."""
 
 import importlib
 import pickle
@@ -6,11 +6,16 @@ from unittest import mock
 
 import pytest
 import torch
+from support import stored_models
+from support.backends import kernel_calls
 from support.paths import DATA
+from support.stored_models import TOKENS, X
 
 import fourier_act as fa
 from fourier_act.catalogue.definition import FUNCTORS
 from fourier_act.contract.op import Op
+
+SECOND = DATA / "models-0.2"
 
 
 def test_every_activation_both_blocks_and_a_traced_model():
@@ -40,3 +45,40 @@ def test_one_that_is_not_defined_is_asked_for():
         pytest.raises(ValueError, match="Import the module"),
     ):
         fa.stored.activate(Op("user_0123456789abcdef"), torch.ones(1))
+
+
+@pytest.mark.parametrize(
+    ("file", "build"),
+    [("modules.pt", stored_models.modules), ("patched.pt", stored_models.patched_models)],
+)
+def test_pickles_and_state_dicts_of_the_second_release(file, build):
+    built = build()
+    for name, (model, state, expected) in torch.load(SECOND / file, weights_only=False).items():
+        built[name].load_state_dict(state)
+        for each in (model, pickle.loads(pickle.dumps(model)), built[name]):
+            torch.testing.assert_close(each(X), expected, msg=name)
+            torch.testing.assert_close(each.state_dict(), state, msg=name)
+
+
+def test_what_the_second_release_fused_opens_fused():
+    for name, (model, _, _) in torch.load(SECOND / "patched.pt", weights_only=False).items():
+        with kernel_calls() as calls:
+            model(X.repeat(4096, 1, 1).requires_grad_()).sum().backward()
+        assert any(call.dx is not None for call in calls), name
+
+
+@pytest.mark.parametrize("name", ["fourier", "residual", "omega"])
+def test_curve_files_of_the_second_release(name):
+    *_, expected = torch.load(SECOND / "modules.pt", weights_only=False)[name]
+    torch.testing.assert_close(fa.FourierActivation.load(SECOND / f"{name}.json")(X), expected)
+
+
+@pytest.mark.parametrize("name", ["residual", "channels", "raf", "adapter"])
+def test_folders_of_the_second_release(name):
+    auto = pytest.importorskip("transformers").AutoModelForCausalLM
+    if name == "adapter":
+        model = fa.load_adapter(auto.from_pretrained(SECOND / "base"), SECOND / name)
+    else:
+        model = fa.from_pretrained(auto, SECOND / name)
+    torch.testing.assert_close(model(TOKENS).logits, torch.load(SECOND / "logits.pt")[name])
+    assert len(fa.activation_parameters(model)) == {"channels": 2, "raf": 2}.get(name, 1)

@@ -125,9 +125,10 @@ def test_a_label_may_be_changed_in_any_editor_and_stays_text(encoding, capsys):
 
 
 @pytest.mark.slow
-def test_the_first_releases_runs_still_resume_and_compare(capsys):
+@pytest.mark.parametrize("release", ["0.1", "0.2"])
+def test_earlier_releases_runs_still_resume_and_compare(capsys, release):
     """Never write these folders again: they stand for the runs that users have kept."""
-    shutil.copytree(DATA / "runs-0.1", "runs")
+    shutil.copytree(DATA / f"runs-{release}", "runs")
     (first,) = metrics("runs/stopped")
     run("train --resume runs/stopped")
     assert "Resuming runs/stopped after epoch 1" in capsys.readouterr().out

@@ -1,6 +1,8 @@
-"""The plain patch on many architectures. Run this file to write the table in docs/models.md."""
+"""The plain patch on many architectures. Run this file to write its record and docs/models.md."""
 
 import copy
+import importlib
+import json
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -13,11 +15,12 @@ sys.path.append(str(Path(__file__).parents[1]))
 
 from support import census
 from support.blocks import kept_tensors
-from support.paths import ROOT
+from support.paths import DATA, ROOT
 
 import fourier_act as fa
 
 PAGE = ROOT / "docs/models.md"
+RECORD = DATA / "census.json"
 HEADER = "| What the patch does | Library | Architectures |\n|---|---|---|\n"
 OUTCOMES = {
     "fused MLP": "Fuses the MLPs.",
@@ -46,6 +49,18 @@ def outcome_of(report):
     if not said:
         outcome = f"Leaves `{report.left[0].found.partition('(')[0]}`: {report.left[0].outcome}."
     return outcome or "Makes each activation one kernel."
+
+
+def entry(library, name):
+    """What the patch does to the architecture, and the bytes kept without it and with it."""
+    model, run = census.build(library, name)
+    before = kept_bytes(model, run)
+    outcome = outcome_of(fa.patch(model))
+    return {"outcome": outcome, "kept": [before, kept_bytes(model, run)]}
+
+
+def major_version(library):
+    return importlib.import_module(library).__version__.partition(".")[0]
 
 
 def table(outcomes):
@@ -78,7 +93,25 @@ def test_outputs_gradients_bytes_kept_and_the_published_table(library, name):
     assert torch.autograd.grad(run(named).sin().sum(), curve)[0].any()
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("library", "name"), census.ARCHITECTURES)
+def test_the_outcome_and_the_bytes_saved_are_those_on_record(library, name):
+    pytest.importorskip(library)
+    record = json.loads(RECORD.read_text("utf-8"))
+    if major_version(library) != record["versions"][library]:
+        pytest.skip(f"the record is of another {library}, whose models have other code")
+    found, expected = entry(library, name), record[name]
+    assert found["outcome"] == expected["outcome"]
+    # What the rest of the model keeps differs between releases of PyTorch.
+    assert found["kept"][0] - found["kept"][1] >= expected["kept"][0] - expected["kept"][1]
+
+
 if __name__ == "__main__":
-    found = [(outcome_of(fa.patch(census.build(*each)[0])), *each) for each in census.ARCHITECTURES]
+    record = {name: entry(library, name) for library, name in census.ARCHITECTURES}
+    found = [(record[name]["outcome"], library, name) for library, name in census.ARCHITECTURES]
+    record["versions"] = {library: major_version(library) for library, _ in census.ARCHITECTURES}
+    lines = (f"{json.dumps(name)}: {json.dumps(each)}" for name, each in record.items())
+    RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n", "utf-8")
     introduction = PAGE.read_text("utf-8").partition(HEADER)[0]
     PAGE.write_text(introduction + table(found), "utf-8")
