@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import fourier_act as fa
 from bench import machine
-from fourier_act.ops.blocks import products
+from fourier_act.ops.blocks import onednn
 
 COPY = "Copy"
 DEFAULT_PRODUCTS = "default products"
@@ -44,8 +44,8 @@ class Contender:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        onednn = products.ONEDNN_IS_FASTER and not self.default_products
-        with mock.patch.object(products, "ONEDNN_IS_FASTER", onednn), self._on_its_backend():
+        is_faster = onednn.IS_FASTER and not self.default_products
+        with mock.patch.object(onednn, "IS_FASTER", is_faster), self._on_its_backend():
             yield
 
     @contextmanager
@@ -73,6 +73,7 @@ class Case:
     random: bool = False  # whether there is dropout or noise
     host_bound: bool = False  # whether a GPU would wait for launches, so that the host is timed
     whole_model: bool = False
+    counted: bool = False  # whether to count its operators, and the bytes that they move
     fewest_rounds: int = 7
 
     def inputs_for(self, contender: Contender) -> tuple[Tensor, ...]:

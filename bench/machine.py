@@ -16,7 +16,7 @@ import torch
 import fourier_act as fa
 from fourier_act import backends
 from fourier_act.backends import cpu
-from fourier_act.ops.blocks import products
+from fourier_act.ops.blocks import onednn
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", torch.cuda.current_device()) if GPU else torch.device("cpu")
@@ -42,7 +42,7 @@ SHAPE = (BATCH, TOKENS, WIDTH)
 
 def takes_onednn(dtype: torch.dtype) -> bool:
     """Whether the blocks have a faster matrix product than PyTorch's default."""
-    return not GPU and dtype == torch.float32 and products.ONEDNN_IS_FASTER
+    return not GPU and dtype == torch.float32 and onednn.IS_FASTER
 
 
 def _processor() -> str:

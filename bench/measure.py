@@ -1,7 +1,6 @@
 """Checks a case, times it and weighs it."""
 
 import os
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import pytest
 import torch
 from torch._inductor import config as inductor
 
-from bench import checks, machine, memory, timing
+from bench import checks, counts, machine, memory, timing
 from bench.case import Case, Contender
 
 # Of a case's seconds. A GPU's steps are shorter and steadier than a CPU's.
@@ -35,6 +34,9 @@ class Measurement:
     kept_bytes: int | None = None
     kept_tensors: int | None = None
     peak_bytes: int | None = None
+    operators: int | None = None  # of forward plus backward, and likewise the next two
+    traffic_bytes: int | None = None
+    multiplications: int | None = None
 
 
 Record = Callable[[list[Measurement]], None]  # the `record` fixture
@@ -63,20 +65,10 @@ def measure(build: Callable[[], Case], seconds: float, settings: Settings) -> li
             memory.peak_of_step(case, contender)
             if case.whole_model or contender.optimizer
             else None,
+            *(counts.of_step(case, contender) if case.counted and not contender.compiled else ()),
         )
         for contender, samples in zip(case.contenders, timed, strict=True)
     ]
-
-
-def weigh(case: Case) -> list[Measurement]:
-    """Each contender's peak, from one step. Its time includes the profiler's."""
-    found = []
-    for contender in case.contenders:
-        start = time.perf_counter()
-        peak = memory.peak_of_step(case, contender)
-        samples = {"both": [time.perf_counter() - start]}
-        found.append(Measurement(contender.name, samples, contender.backend, peak_bytes=peak))
-    return found
 
 
 def measure_under(

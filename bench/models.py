@@ -14,8 +14,15 @@ from bench import machine, pretrained
 from bench.pretrained import SOURCES, Task
 
 VIT, LLAMA = "ViT-S", "SmolLM2-135M"
-UNPATCHED, CHECKPOINTED = "unpatched", "unpatched, checkpointed MLPs"
-PATCHED, RECOMPUTING = "patched", "patched, recompute"
+UNPATCHED, PATCHED, RECOMPUTING = "unpatched", "patched", "patched, recompute"
+
+
+def checkpointed(form: str) -> str:
+    """The form, with the model's own gradient checkpointing of each layer."""
+    return f"{form}, checkpointed"
+
+
+CHECKPOINTED = checkpointed(UNPATCHED)
 
 
 def load(model: str, dtype: torch.dtype) -> Task:
@@ -36,16 +43,17 @@ def batch(model: str, task: Task, count: int, tokens: int) -> tuple[Tensor, Tens
     return inputs.to(machine.DEVICE), labels.to(machine.DEVICE)
 
 
-def add_lora(task: Task) -> None:
-    config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
-    task.model = peft.get_peft_model(task.model, config)
+def with_lora(model: Any, rank: int = 16) -> nn.Module:
+    """On every Linear but a head. Over a 16-bit base, PEFT keeps the adapter in float32."""
+    config = peft.LoraConfig(r=rank, target_modules="all-linear", init_lora_weights=False)
+    return peft.get_peft_model(model, config)
 
 
 def repeated_blocks(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if hasattr(module, "mlp")]
 
 
-class _Checkpointed(nn.Module):
+class Checkpointed(nn.Module):
     def __init__(self, mlp: nn.Module) -> None:
         super().__init__()
         self.mlp = mlp
@@ -57,11 +65,15 @@ class _Checkpointed(nn.Module):
 def in_form(form: str, task: nn.Module) -> nn.Module:
     """A twin with the same parameter objects, so that one optimiser serves all forms."""
     twin = copy.deepcopy(task, {id(each): each for each in task.parameters()})
-    if form == CHECKPOINTED:
-        for block in repeated_blocks(twin):
-            block.mlp = _Checkpointed(block.mlp)
-    elif form != UNPATCHED:
-        fa.patch(twin.model, recompute=form == RECOMPUTING)
+    model: Any = twin.model
+    if not form.startswith(UNPATCHED):
+        fa.patch(model, recompute=form.startswith(RECOMPUTING))
+    if form.endswith(checkpointed("")):
+        if hasattr(model, "set_grad_checkpointing"):  # timm's
+            model.set_grad_checkpointing()
+        else:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+            model.disable_input_require_grads()  # which only a reentrant checkpoint needs
     return twin
 
 

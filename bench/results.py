@@ -59,6 +59,12 @@ class Outcome:
         first, second = self.get(name), self.get(to)
         return first.time() / second.time() if first and second else None
 
+    def saving(self, figure: str, name: str, to: str) -> float | None:
+        """The ratio of a count or a size, such as "kept_bytes", if both have it."""
+        entries = self.get(name), self.get(to)
+        first, second = (each and getattr(each.measured, figure) for each in entries)
+        return first / second if first and second else None
+
     def share_of_copy(self, name: str, of: str = "both") -> float | None:
         """Its bandwidth, in percent of that of a copy in the same case."""
         copy = self.get(COPY)
@@ -142,6 +148,8 @@ def detailed(title: str, outcome: Outcome, baseline: str) -> Table:
             "Kept, MB": megabytes(entry.measured.kept_bytes),
             "Kept, tensors": str(entry.measured.kept_tensors),
             "Peak, MB": megabytes(entry.measured.peak_bytes),
+            "Operators": str(entry.measured.operators or ""),
+            "Moved, MB": megabytes(entry.measured.traffic_bytes),
         }
         for entry in outcome.entries
     ]

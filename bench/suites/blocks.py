@@ -72,9 +72,8 @@ def build(
             contenders += ours(_name(kind, "fourier, recompute"), recomputing, activation)
     x = normal((*tokens, narrow), dtype).requires_grad_()
     hidden = tokens[0] * tokens[1] * wide
-    return Case(
-        contenders, (x,), normal((*tokens, narrow), dtype), dtype, hidden, None, dropout > 0
-    )
+    upstream = normal((*tokens, narrow), dtype)
+    return Case(contenders, (x,), upstream, dtype, hidden, None, dropout > 0, counted=True)
 
 
 class Setting(NamedTuple):

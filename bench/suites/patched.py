@@ -10,7 +10,7 @@ import fourier_act as fa
 from bench import machine, models
 from bench.case import DEFAULT_PRODUCTS, Case, Contender, compiled
 from bench.measure import Record, Settings, measure
-from bench.models import CHECKPOINTED, LLAMA, PATCHED, RECOMPUTING, UNPATCHED, VIT
+from bench.models import CHECKPOINTED, LLAMA, PATCHED, RECOMPUTING, UNPATCHED, VIT, checkpointed
 from bench.results import Outcome, Report, Table, Target, digits, megabytes, memory_bars, time_bars
 
 SECONDS, FEWEST_ROUNDS = 4.0, 5
@@ -35,10 +35,14 @@ JOBS = [
     Job(VIT, "training", 256 if machine.GPU else 16),
     Job(VIT, "inference", 16),
     Job(LLAMA, "training", 2, 512),
-    Job(LLAMA, "LoRA", 1, 512),
+    Job(LLAMA, "LoRA", 2, 512),
     Job(LLAMA, "generation", 1, 4),
 ]
-TASKS = {"inference": models.Inference, "generation": models.Generation}
+TASKS = {
+    "inference": models.Inference,
+    "generation": models.Generation,
+    "LoRA": models.WithoutLogits,
+}
 
 
 class BlockwiseCompiled(Contender):
@@ -53,13 +57,13 @@ def build(job: Job, dtype: torch.dtype) -> Case:
     task = models.load(job.model, dtype)
     inputs = models.batch(job.model, task, job.batch, job.tokens)
     if job.work == "LoRA":
-        models.add_lora(task)
+        task.model = models.with_lora(task.model)
     task = TASKS.get(job.work, type(task))(task.model).train(job.trains)
     trained = [each for each in task.parameters() if each.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=1e-6, fused=True) if job.trains else None
 
     def contender(form: str, name: str = "", kind: type = Contender, **more: Any) -> Any:
-        backend = fa.backend_for(machine.DEVICE) if form in (PATCHED, RECOMPUTING) else None
+        backend = fa.backend_for(machine.DEVICE) if form.startswith(PATCHED) else None
         module = models.in_form(form, task)
         return kind(name or form, module, "same", backend, optimizer=optimizer, **more)
 
@@ -67,7 +71,7 @@ def build(job: Job, dtype: torch.dtype) -> Case:
     if machine.takes_onednn(dtype):
         contenders.append(contender(PATCHED, ON_DEFAULT_PRODUCTS, default_products=True))
     if job.trains:
-        contenders += [contender(CHECKPOINTED), contender(RECOMPUTING)]
+        contenders += map(contender, (RECOMPUTING, CHECKPOINTED, checkpointed(PATCHED)))
     forms = (UNPATCHED, PATCHED) if job.model == VIT else (UNPATCHED,) * job.trains
     for form in forms:
         contenders.append(contender(form, compiled(form), BlockwiseCompiled, compiled=True))
@@ -103,18 +107,28 @@ def _targets(case: str, job: Job, dtype: str, outcome: Outcome) -> list[Target]:
     goals = {PATCHED: 1.45 if fast else 1.03, RECOMPUTING: 1.25 if fast else 0.9}
     if job.work == "generation":
         goals = {PATCHED: 1}
-    return [
+    if job.work == "LoRA":
+        goals = {PATCHED: 1.12 if dtype == "bfloat16" else 1.35 if fast else 1.05}
+    targets = [
         Target(case, f"speed-up, {form}", outcome.ratio(UNPATCHED, form), at_least=goal)
         for form, goal in goals.items()
-        if outcome.get(form) and job.work != "LoRA"
+        if outcome.get(form)
     ]
+    if outcome.get(ON_DEFAULT_PRODUCTS) and job.work == "LoRA":
+        gain = outcome.ratio(UNPATCHED, ON_DEFAULT_PRODUCTS)
+        targets.append(Target(case, f"speed-up, {ON_DEFAULT_PRODUCTS}", gain, at_least=1.05))
+    if (job.work, dtype) == ("LoRA", "bfloat16"):
+        gain = outcome.saving("peak_bytes", UNPATCHED, PATCHED)
+        targets.append(Target(case, "peak, unpatched / patched", gain, at_least=1.45, device=None))
+    return targets
 
 
 def report(outcomes: list[Outcome]) -> Report:
     found = Report(
         "Whole models, before and after a plain patch",
         "A training or LoRA step includes the AdamW update, and generation makes "
-        f"{models.Generation.TOKENS} tokens. A compiled form has its repeated block compiled. "
+        f"{models.Generation.TOKENS} tokens. LoRA has rank 16 on every Linear, and its step "
+        "leaves out the logits. A compiled form has its repeated block compiled. "
         "The peak leaves out the weights, their gradients and the optimiser's state. Neither "
         "model has dropout, so a gain comes from the activation and the tiles, and from the "
         f'products only as far as it is lost in a row "{ON_DEFAULT_PRODUCTS}"',

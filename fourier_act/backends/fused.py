@@ -20,10 +20,13 @@ from fourier_act.contract.op import (
     halves,
     joined,
 )
-from fourier_act.contract.results import empty_gradients, empty_like, empty_output, laid_out
-
-# A gradient of at most this many elements is copied into x's layout sooner than a plan is found.
-COPY_RATHER_THAN_PLAN = 4096
+from fourier_act.contract.results import (
+    empty_gradients,
+    empty_like,
+    empty_output,
+    empty_sums,
+    laid_out,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,20 +143,31 @@ class Fused:
         planned = plan(op, (x, up, None), _channel_axis(op, table), self.strided_rows)
         if planned is None or planned[1][0] is not x or planned[1][1] is not up:
             return self
-        return _Planned(self, x, table, up, planned[0])
+        return _Planned(self, op, x, table, up, planned[0])
 
 
 class _Planned:
     """Backward keeps the plan if it meets the same strides, with a gradient laid out as x is."""
 
     def __init__(
-        self, fused: Fused, x: Tensor, table: Tensor | None, up: Tensor | None, layout: Layout
+        self,
+        fused: Fused,
+        op: Op,
+        x: Tensor,
+        table: Tensor | None,
+        up: Tensor | None,
+        layout: Layout,
     ) -> None:
         self.fused, self.name, self.layout = fused, fused.name, layout
         self.empty = torch.empty_like if x.is_contiguous() else empty_like
-        self.strides = x.stride()
-        self.is_small = x.is_contiguous() and x.numel() <= COPY_RATHER_THAN_PLAN
-        self.backward_layout = (*layout[:5], layout[3]) if up is None else None
+        self.strides, self.up_strides = x.stride(), None if up is None else up.stride()
+        self.backward_layout = (*layout[:5], layout[3])
+        # For a pass that sums its gradients over all axes but the last.
+        self.summing_layout = None
+        if x.dim() == 2 and x.is_contiguous() and not op.rows and op.axis == -1:
+            rows, width = x.shape
+            if up is None or up.is_contiguous():
+                self.summing_layout = rows, width, 1, width, width, width
 
     def forward(
         self, op: Op, x: Tensor, table: Tensor | None, up: Tensor | None, seed: Tensor | None
@@ -172,18 +186,26 @@ class _Planned:
         grad: Tensor,
         wanted: Wanted,
     ) -> Gradients:
-        layout = self.backward_layout
-        if self.is_small:
-            grad = grad.contiguous()
-        is_same = x.stride() == self.strides and (self.is_small or grad.stride() == self.strides)
-        if layout is None or not is_same or not (table is None or table.is_contiguous()):
+        dx, dtable, dup, value, dx_sums, dup_sums = wanted
+        layout = self.summing_layout if dx_sums or dup_sums else self.backward_layout
+        if (
+            layout is None
+            or not x.stride() == grad.stride() == self.strides
+            or not (up is None or up.stride() == self.up_strides)
+            or not (table is None or table.is_contiguous())
+        ):
             return self.fused.backward(op, x, table, up, seed, grad, wanted)
-        dx = self.empty(x) if wanted.dx else None
-        found = Gradients(
-            dx, torch.empty_like(table) if wanted.dtable and table is not None else None
+        empty = self.empty
+        found = (
+            empty(x) if dx else None,
+            torch.empty_like(table) if dtable and table is not None else None,
+            empty(x) if dup else None,
+            empty(x) if value else None,
+            empty_sums(x) if dx_sums else None,
+            empty_sums(x) if dup_sums else None,
         )
         self.fused.backward_kernel(op, layout, x, table, up, seed, grad, *found)
-        return found
+        return tuple.__new__(Gradients, found)  # in half of its constructor's time
 
 
 def _channel_axis(op: Op, table: Tensor | None) -> int | None:

@@ -7,6 +7,7 @@ raises an error for its own feature. tests/contract/test_private.py tries each, 
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from operator import itemgetter
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -159,11 +160,38 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def reader(table: str, *names: str) -> Callable[[nn.Module], tuple[Any, ...]]:
+    """Reads several of a module's "modules" or "parameters", in a tenth of getattr's time."""
+    pick, attribute = itemgetter(*names), f"_{table}"
+
+    def read(module: nn.Module) -> tuple[Any, ...]:
+        if not compiler.is_dynamo_compiling():
+            try:
+                return pick(module.__dict__[attribute])  # type: ignore[no-any-return]
+            except KeyError:  # One is a plain attribute, as under FSDP or DataParallel.
+                pass
+        return tuple([getattr(module, name) for name in names])
+
+    return read
+
+
 def drop_hooks(twin: nn.Module) -> None:
     """From a shallow copy of a module, whose original keeps them."""
     for name in _HOOKS:
         setattr(twin, name, type(_needed(twin, name, "patch"))())
     vars(twin).pop("_compiled_call_impl", None)
+
+
+def snapshot(module: nn.Module) -> nn.Module:
+    """A twin that keeps the module's present tensors, submodules and settings, and has no hooks."""
+    twin = object.__new__(type(module))
+    vars(twin).update({**vars(module), **vars(nn.Module()), "training": module.training})
+    vars(twin).pop("forward", None)
+    for name in ("_parameters", "_buffers"):
+        vars(twin)[name] = dict(_needed(module, name, "recompute").items())
+    for name, child in children(module).items():
+        children(twin)[name] = None if child is None else snapshot(child)
+    return twin
 
 
 def children(module: nn.Module) -> dict[str, Any]:

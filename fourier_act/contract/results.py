@@ -61,6 +61,10 @@ def empty_output(op: Op, x: Tensor) -> Tensor:
     return empty_like(x) if _keeps_order(op) else x.new_empty(output_shape(op, x))
 
 
+def empty_sums(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape[-1], dtype=COMPUTE_DTYPE[x.dtype])
+
+
 def empty_gradients(op: Op, x: Tensor, table: Tensor | None, wanted: Wanted) -> Gradients:
     dx, dtable, dup, value, dx_sums, dup_sums = wanted
     empty = empty_like if _keeps_order(op) else _empty_contiguous
@@ -69,8 +73,8 @@ def empty_gradients(op: Op, x: Tensor, table: Tensor | None, wanted: Wanted) -> 
         _empty_contiguous(table) if dtable and table is not None else None,
         empty(x) if dup else None,
         empty_output(op, x) if value else None,
-        x.new_empty(x.shape[-1], dtype=COMPUTE_DTYPE[x.dtype]) if dx_sums else None,
-        x.new_empty(x.shape[-1], dtype=COMPUTE_DTYPE[x.dtype]) if dup_sums else None,
+        empty_sums(x) if dx_sums else None,
+        empty_sums(x) if dup_sums else None,
     )
 
 

@@ -13,13 +13,17 @@ from fourier_act.contract.arguments import (
     checked_flag,
     checked_integer,
 )
+from fourier_act.contract.private import reader
 from fourier_act.modules import lookup
-from fourier_act.modules.layers import check_activation, submodules
-from fourier_act.modules.mlp import feed_forward, gated_feed_forward
+from fourier_act.modules.layers import check_activation
+from fourier_act.modules.mlp import run_block
 
 __all__ = ["FeedForward", "GatedFFN", "make_gated_ffn"]
 
 ProjectionFactory = Callable[[int, int, bool], nn.Module]
+
+_plain_layers = reader("modules", "fc1", "act", "drop", "fc2")
+_gated_layers = reader("modules", "gate_proj", "up_proj", "act_fn", "down_proj", "drop")
 
 
 class FeedForward(nn.Module):
@@ -56,8 +60,11 @@ class FeedForward(nn.Module):
         self.fc2 = parts.projection(self.intermediate_size, self.hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        fc1, act, fc2, drop = submodules(self, "fc1", "act", "fc2", "drop")
-        return feed_forward(x, fc1, act, fc2, drop, recompute=self.recompute)
+        fc1, act, drop, fc2 = _plain_layers(self)
+        return run_block(x, fc1, None, act, drop, fc2, 0.0, self.recompute)
+
+    def extra_repr(self) -> str:
+        return "recompute=True" if self.recompute else ""
 
 
 class GatedFFN(nn.Module):
@@ -93,8 +100,10 @@ class GatedFFN(nn.Module):
         self.drop = drop
 
     def forward(self, x: Tensor) -> Tensor:
-        layers = submodules(self, "gate_proj", "up_proj", "act_fn", "down_proj", "drop")
-        return gated_feed_forward(x, *layers, recompute=self.recompute)
+        gate_proj, up_proj, act_fn, down_proj, drop = _gated_layers(self)
+        return run_block(x, gate_proj, up_proj, act_fn, 0.0, down_proj, drop, self.recompute)
+
+    extra_repr = FeedForward.extra_repr
 
 
 def make_gated_ffn(

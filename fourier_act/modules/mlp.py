@@ -4,17 +4,13 @@
 `clamp` puts limits on a gate. Any block that has these layers can call them.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
-from torch.nn.functional import linear
 
-from fourier_act.contract.checks import check_floating
 from fourier_act.contract.clamp import (
     Clamp,
     Limits,
@@ -33,24 +29,19 @@ from fourier_act.contract.op import (
     advanced,
     halves,
 )
-from fourier_act.contract.private import exporting
+from fourier_act.contract.private import exporting, transforming
 from fourier_act.modules import fuse, parallel
-from fourier_act.modules.layers import (
-    Layer,
-    dropout_rate,
-    gate_binding,
-    is_ordinary,
-    linear_parameters,
-)
-from fourier_act.modules.recompute import recomputed
-from fourier_act.ops.blocks.passes import Operands, treats_rows_alike
-from fourier_act.ops.blocks.products import product_dtype
+from fourier_act.modules.layers import Layer, dropout_rate, gate_binding, is_ordinary
+from fourier_act.modules.projections import Projection, projection_of
+from fourier_act.modules.recompute import can_replay, captured, output_width, recomputed
+from fourier_act.ops.blocks.autocast import product_dtype
+from fourier_act.ops.blocks.plan import check_input
 from fourier_act.ops.blocks.router import block
 from fourier_act.ops.distributed import is_distributed
 from fourier_act.ops.distributed.local_shards import distributed_weight
 from fourier_act.ops.router import activate, prepare
 
-_ABSENT = (None, None)
+Dropout = nn.Module | float
 
 
 def feed_forward(
@@ -58,20 +49,12 @@ def feed_forward(
     fc1: Layer,
     activation: Layer,
     fc2: Layer,
-    dropout: nn.Module | float = 0.0,
+    dropout: Dropout = 0.0,
     *,
     recompute: bool = False,
 ) -> Tensor:
     """fc2(dropout(activation(fc1(x))))."""
-    if _spans_ranks(x, fc1):
-        return _on_ranks(parallel.feed_forward, x, (fc1, activation, fc2, dropout), recompute)
-    if _must_call_layers(x):
-        return fc2(apply_dropout(activation(fc1(x)), dropout))
-    rate = dropout_rate(dropout)
-    if rate is None:
-        assert isinstance(dropout, nn.Module)
-        rate, fc2 = 0.0, _InTurn(dropout, fc2)
-    return _fused(x, fc1, None, _bind(activation, rate), fc2, recompute)
+    return run_block(x, fc1, None, activation, dropout, fc2, 0.0, recompute)
 
 
 def gated_feed_forward(
@@ -80,21 +63,14 @@ def gated_feed_forward(
     up_proj: Layer,
     activation: Layer,
     down_proj: Layer,
-    dropout: nn.Module | float = 0.0,
+    dropout: Dropout = 0.0,
     *,
     clamp: Clamp | None = None,
     recompute: bool = False,
 ) -> Tensor:
     """dropout(down_proj(activation(gate_proj(x)) * up_proj(x)))."""
     limits = limits_of(clamp)
-    if _spans_ranks(x, gate_proj):
-        layers = gate_proj, up_proj, activation, down_proj, dropout
-        return _on_ranks(partial(parallel.gated_feed_forward, limits=limits), x, layers, recompute)
-    if _must_call_layers(x):
-        activated = activation(held_gate(limits, gate_proj(x)))
-        return apply_dropout(down_proj(gate_product(limits, activated, up_proj(x))), dropout)
-    output = _fused(x, gate_proj, up_proj, _bind(activation, limits=limits), down_proj, recompute)
-    return output if dropout_rate(dropout) == 0 else apply_dropout(output, dropout)
+    return run_block(x, gate_proj, up_proj, activation, 0.0, down_proj, dropout, recompute, limits)
 
 
 def packed_feed_forward(
@@ -102,7 +78,7 @@ def packed_feed_forward(
     gate_up_proj: Layer,
     activation: Layer,
     down_proj: Layer,
-    dropout: nn.Module | float = 0.0,
+    dropout: Dropout = 0.0,
     *,
     gate_first: bool = True,
     interleaved: bool = False,
@@ -116,17 +92,47 @@ def packed_feed_forward(
     if interleaved and not gate_first:
         raise ValueError("gate_first must be True where the halves are interleaved")
     packed = INTERLEAVED if interleaved else GATE_FIRST if gate_first else GATE_LAST
-    limits = limits_of(clamp)
-    if _must_call_layers(x):
-        gate, up = halves(packed, gate_up_proj(x))
-        activated = activation(held_gate(limits, gate))
-        return apply_dropout(down_proj(gate_product(limits, activated, up)), dropout)
-    between = _bind(activation, 0.0, packed, limits)
-    output = _fused(x, gate_up_proj, None, between, down_proj, recompute)
-    return output if dropout_rate(dropout) == 0 else apply_dropout(output, dropout)
+    layers = gate_up_proj, None, activation, 0.0, down_proj, dropout
+    return run_block(x, *layers, recompute, limits_of(clamp), packed)
 
 
-def apply_dropout(x: Tensor, dropout: nn.Module | float) -> Tensor:
+def run_block(
+    x: Tensor,
+    first: Layer | None,
+    up_proj: Layer | None,
+    activation: Layer,
+    dropout: Dropout,
+    last: Layer | None,
+    output_dropout: Dropout,
+    recompute: bool = False,
+    limits: Limits = (),
+    packed: int = 0,
+) -> Tensor:
+    """output_dropout(last(dropout(activation(first(x)) * up_proj(x)))). None leaves a layer out."""
+    is_watched = not is_ordinary(x) or transforming()
+    projection = None if is_watched or first is None else projection_of(first, x)
+    if (projection is None or projection.called) and not packed and _spans_ranks(x, first):
+        layers = first, up_proj, activation, dropout, last, output_dropout
+        return parallel.run_block(x, *layers, limits)
+    if is_watched:  # Exporters, torch.func and tensor subclasses see the layers one by one.
+        hidden = x if first is None else first(x)
+        gate, up = halves(packed, hidden) if packed else (hidden, None)
+        value = activation(held_gate(limits, gate))
+        up = up if up_proj is None else up_proj(x)
+        output = apply_dropout(value if up is None else gate_product(limits, value, up), dropout)
+        return apply_dropout(output if last is None else last(output), output_dropout)
+
+    rate = dropout_rate(dropout)
+    between = _between(activation, rate or 0.0, packed, limits)
+    if rate is not None:
+        output = _fused(x, projection, up_proj, between, last, recompute)
+    else:
+        output = apply_dropout(_fused(x, projection, up_proj, between, None, recompute), dropout)
+        output = output if last is None else last(output)
+    return output if dropout_rate(output_dropout) == 0 else apply_dropout(output, output_dropout)
+
+
+def apply_dropout(x: Tensor, dropout: Dropout) -> Tensor:
     """A dropout that stands by itself, through the kernels where it is plain."""
     rate = dropout_rate(dropout)
     if rate is not None and _suits_kernels(x):
@@ -137,105 +143,96 @@ def apply_dropout(x: Tensor, dropout: nn.Module | float) -> Tensor:
     return nn.functional.dropout(x, dropout) if dropout else x
 
 
+def _spans_ranks(x: Tensor, first: Layer | None) -> bool:
+    return is_distributed(x) or distributed_weight(first) is not None
+
+
+def _suits_kernels(x: Tensor) -> bool:
+    return is_ordinary(x) and x.dtype in COMPUTE_DTYPE and not exporting()
+
+
 @dataclass(slots=True)
-class _Pass:
+class _Between:
     """What comes between the projections."""
 
     op: Op
     table: Tensor | None
-    called: Layer | None  # an activation that cannot be fused, and is called before the kernel
+    called: Layer | None = None  # an activation that cannot be fused, and runs before the kernel
     seed: Tensor | None = None
 
 
-@dataclass
-class _InTurn:
-    """A dropout that has to be called, and the projection after it."""
-
-    dropout: nn.Module
-    projection: Layer
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.projection(self.dropout(x))
-
-
-def _bind(activation: Layer, rate: float = 0.0, packed: int = 0, limits: Limits = ()) -> _Pass:
+def _between(activation: Layer, rate: float, packed: int, limits: Limits) -> _Between:
     binding = gate_binding(activation, limits)
-    (op, table), called = binding or (IDENTITY, None), None if binding else activation
+    op, table = binding or (IDENTITY, None)
     if rate or packed or limits:
         op = op._replace(dropout=rate, packed=packed, clamp=limits)
-    return _Pass(op, table, called)
+    return _Between(op, table, None if binding else activation)
 
 
 def _with_traced(
-    between: _Pass, shape: Sequence[int], dtype: torch.dtype, device: torch.device
-) -> _Pass:
+    between: _Between, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> _Between:
     """A module from `fuse` tells its functor only for an input like the projection's output."""
     found = fuse.binding(between.called, shape, dtype, device, between.op)
-    return between if found is None else _Pass(*found, None, between.seed)
+    return between if found is None else _Between(*found, None, between.seed)
 
 
-def _spans_ranks(x: Tensor, first: Layer) -> bool:
-    return is_distributed(x) or distributed_weight(first) is not None
-
-
-def _on_ranks(
-    function: Callable[..., Tensor], x: Tensor, layers: tuple[Any, ...], recompute: bool
-) -> Tensor:
-    if not recompute:
-        return function(x, *layers)
-    return recomputed(lambda x, _: function(x, *layers), x, layers, may_tile=False)
-
-
-def _must_call_layers(x: Tensor) -> bool:
-    """Exporters, torch.fx and tensor subclasses get to see the layers one by one."""
-    return not is_ordinary(x) or exporting()
-
-
-def _suits_kernels(x: Tensor) -> bool:
-    return not _must_call_layers(x) and x.dtype in COMPUTE_DTYPE
-
-
-def _check_input(x: Tensor, weight: Tensor) -> None:
-    check_floating("x", x)
-    if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
-        raise ValueError(
-            f"x must have {weight.shape[1]} channels on its last axis, got shape {tuple(x.shape)}"
-        )
-    if x.device != weight.device:
-        raise ValueError(f"x must be on the block's device, {weight.device}, got {x.device}")
+def _treats_rows_alike(op: Op, table: Tensor | None, x: Tensor) -> bool:
+    if table is None:
+        return True
+    return is_ordinary(table) and (table.dim() == 1 or op.axis in (-1, x.dim() - 1))
 
 
 def _fused(
-    x: Tensor, first: Layer, up_proj: Layer | None, between: _Pass, last: Layer, recompute: bool
+    x: Tensor,
+    first: Projection | None,
+    up_proj: Layer | None,
+    between: _Between,
+    last: Layer | None,
+    recompute: bool,
 ) -> Tensor:
-    """The block owns the matrix products of its plain projections, and calls the other layers."""
-    firsts, lasts = linear_parameters(first), linear_parameters(last)
-    ups = _ABSENT if up_proj is None else linear_parameters(up_proj)
-    if firsts is not None:
-        _check_input(x, firsts[0])
-        if between.called is not None:
-            shape = (*x.shape[:-1], len(firsts[0]))
-            between = _with_traced(between, shape, product_dtype(firsts[0]), x.device)
+    """One call of `block` if it can own the first projections, and otherwise step by step."""
+    if first is None:
+        return _in_steps(x, None, up_proj, between, last)
+    weight = first.tensors[0]
+    if between.called is not None and weight is not None:
+        check_input(x, weight)
+        shape = (*x.shape[:-1], len(weight))
+        between = _with_traced(between, shape, product_dtype(weight), x.device)
     op, table, called, seed = between.op, between.table, between.called, between.seed
-    if firsts and ups and called is None and (ups[0] is None or ups[0].shape == firsts[0].shape):
-        if lasts and _is_one_token_of_inference(x):
-            up = None if ups[0] is None else linear(x, ups[0], ups[1])
-            return linear(activate(op, linear(x, *firsts), table, up), *lasts)
-        operands = Operands._make((x, table, None, seed, *firsts, *ups, *(lasts or _ABSENT)))
-        if lasts:
-            return block(op, operands, recompute)
-        if not recompute:
-            return last(block(op, operands))
-    if recompute:
-        return _recomputed(x, first, up_proj, between, last)
-    return _after_calling(x, first, up_proj, between, last)
+    up = None if up_proj is None else projection_of(up_proj, x)
+    final = None if last is None else projection_of(last, x)
+    is_alike = _treats_rows_alike(op, table, x)
+    owns_first = is_alike and called is None and weight is not None
+    if up is not None:
+        owns_first = owns_first and not up.called and up.tensors[0].shape == weight.shape
+
+    calls_a_layer = not owns_first or (final and final.called)
+    if (
+        recompute
+        and calls_a_layer
+        and is_alike
+        and all(map(can_replay, (first, up, called, final)))
+    ):
+        return _replayed(x, (first, up, final), between)
+    if not owns_first:
+        return _in_steps(x, first, up_proj, between, last)
+    tensors, up_terms = [x, table, None, seed, *first.tensors], None
+    if up is not None:
+        tensors, up_terms = [*tensors, *up.tensors], up.terms
+    if final and not final.called:
+        return block(
+            op, (first.terms, up_terms, final.terms), [*tensors, *final.tensors], recompute
+        )
+    value = block(op, (first.terms, up_terms, None), tensors, recompute)
+    return final(value) if final else value
 
 
-def _after_calling(
-    x: Tensor, first: Layer, up_proj: Layer | None, between: _Pass, last: Layer
+def _in_steps(
+    x: Tensor, first: Layer | None, up_proj: Layer | None, between: _Between, last: Layer | None
 ) -> Tensor:
     """Calls the first projections, and fuses what it can of the rest."""
-    hidden, up = first(x), None
+    hidden, up = x if first is None else first(x), None
     if between.called is not None and _suits_kernels(hidden):
         between = _with_traced(between, hidden.shape, hidden.dtype, hidden.device)
     op, table, called, seed = between.op, between.table, between.called, between.seed
@@ -245,24 +242,23 @@ def _after_calling(
         hidden = called(held_gate(op.clamp, hidden))
         op = op._replace(clamp=after_activation(op.clamp))
     if up_proj is not None:
-        up = up_proj(x)
+        up = projection_of(up_proj, x)(x)
+
     if not _suits_kernels(hidden) or not (up is None or _are_alike(hidden, up)):
         if called is None:
             alone = op._replace(dropout=0.0, clamp=())
             hidden = activate(alone, held_gate(op.clamp, hidden), table)
         value = hidden if up is None else gate_product(op.clamp, hidden, up)
-        return last(apply_dropout(value, op.dropout))
+        value = apply_dropout(value, op.dropout)
+        return value if last is None else last(value)
+    final = None if last is None else projection_of(last, hidden)
     if called is not None and up is None and not op.dropout:
-        return last(hidden)
-    lasts = linear_parameters(last)
-    if lasts and product_dtype(lasts[0]) == hidden.dtype:
-        return block(op, Operands(hidden, table, up, seed, *_ABSENT, *_ABSENT, *lasts))
-    return last(activate(op, hidden, table, up, seed))
-
-
-def _is_one_token_of_inference(x: Tensor) -> bool:
-    """It has no use for tiles or a choice of product, and choosing would cost a tenth of it."""
-    return not (torch.is_grad_enabled() or is_dynamo_compiling()) and x.numel() == x.shape[-1]
+        value = hidden
+    elif final and _takes(final, hidden) and _treats_rows_alike(op, table, hidden):
+        return block(op, (None, None, final.terms), [hidden, table, up, seed, *final.tensors])
+    else:
+        value = activate(op, hidden, table, up, seed)
+    return final(value) if final else value
 
 
 def _are_alike(gate: Tensor, up: Tensor) -> bool:
@@ -270,18 +266,18 @@ def _are_alike(gate: Tensor, up: Tensor) -> bool:
     return alike and gate.dtype == up.dtype and gate.device == up.device
 
 
-def _recomputed(
-    x: Tensor, first: Layer, up_proj: Layer | None, between: _Pass, last: Layer
-) -> Tensor:
+def _takes(projection: Projection, x: Tensor) -> bool:
+    """Whether the block can multiply x by its weight, with no cast of x."""
+    return not projection.called and product_dtype(projection.tensors[0]) == x.dtype
+
+
+def _replayed(x: Tensor, projections: Sequence[Projection | None], between: _Between) -> Tensor:
     """All tiles share one seed, so the mask is the one that a single tile would have."""
-    op, seed = between.op, prepare(between.op, x, None)[1]
+    op, called, seed = between.op, captured(between.called), prepare(between.op, x, None)[1]
+    width = output_width(projections[0])
 
-    def on_tile(tile: Tensor, before: int) -> Tensor:
-        tile_op = (
-            op if tile.shape == x.shape else advanced(op, before // 2 if op.packed else before)
-        )
-        return _fused(tile, first, up_proj, replace(between, op=tile_op, seed=seed), last, False)
+    def on_tile(tile: Tensor, start: int, table: Any, first: Any, up: Any, last: Any) -> Tensor:
+        tile_op = advanced(op, start * (width // 2 if op.packed else width))
+        return _fused(tile, first, up, _Between(tile_op, table, called, seed), last, False)
 
-    lasts = (last.dropout, last.projection) if isinstance(last, _InTurn) else (last,)
-    layers = [each for each in (first, up_proj, between.called, *lasts) if each is not None]
-    return recomputed(on_tile, x, layers, treats_rows_alike(op, x, between.table))
+    return recomputed(on_tile, x, between.table, projections)

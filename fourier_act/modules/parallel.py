@@ -27,9 +27,9 @@ class Hidden:
     """A block's first projection, and its activation, which is yet to be applied."""
 
     def __init__(
-        self, x: Tensor, projection: Layer, activation: Layer, limits: Limits = ()
+        self, x: Tensor, projection: Layer | None, activation: Layer, limits: Limits
     ) -> None:
-        given = projection(x)
+        given = x if projection is None else projection(x)
         self.projection, self.x = projection, with_placement(projection, given)
         self.local = self.x is not given
         self.op, self.table, self.limits = Op("identity"), None, after_activation(limits)
@@ -51,6 +51,7 @@ class Hidden:
         else:
             activated = activate(self.op, held_gate(self.limits, self.x), self.table)
             value = gate_product(self.limits, activated, up)
+            value = activate(Op("identity", dropout=rate), value) if rate else value
         if not self.local:
             return value
         from fourier_act.ops.distributed.sharded import local_columns
@@ -58,24 +59,22 @@ class Hidden:
         return local_columns(value)
 
 
-def feed_forward(x: Tensor, fc1: Layer, activation: Layer, fc2: Layer, dropout: Any) -> Tensor:
-    hidden, rate = Hidden(x, fc1, activation), dropout_rate(dropout)
-    return fc2(dropout(hidden.value()) if rate is None else hidden.value(rate=rate))
-
-
-def gated_feed_forward(
+def run_block(
     x: Tensor,
-    gate_proj: Layer,
-    up_proj: Layer,
+    first: Layer | None,
+    up_proj: Layer | None,
     activation: Layer,
-    down_proj: Layer,
     dropout: Any,
-    limits: Limits = (),
+    last: Layer | None,
+    output_dropout: Any,
+    limits: Limits,
 ) -> Tensor:
-    gate, rate = Hidden(x, gate_proj, activation, limits), dropout_rate(dropout)
-    output = down_proj(gate.value(with_placement(up_proj, up_proj(x))))
+    gate, rate = Hidden(x, first, activation, limits), dropout_rate(dropout)
+    up = None if up_proj is None else with_placement(up_proj, up_proj(x))
+    value = dropout(gate.value(up)) if rate is None else gate.value(up, rate)
+    output, rate = value if last is None else last(value), dropout_rate(output_dropout)
     if rate is None:
-        output = dropout(output)
+        output = output_dropout(output)
     if not rate:
         return output
     op = Op("identity", dropout=rate)

@@ -87,8 +87,12 @@ def prepare(
         check_floating("the activation's parameters", table)
         table = table.to(COMPUTE_DTYPE[x.dtype])
     if seed is None and needs_seed(op):
-        seed = torch.randint(2**63 - 1, (), device=x.device)
+        seed = new_seed(x)
     return table, seed
+
+
+def new_seed(x: Tensor) -> Tensor:
+    return torch.randint(2**63 - 1, (), device=x.device)
 
 
 def _check_and_run(

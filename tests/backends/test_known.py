@@ -35,7 +35,7 @@ def test_a_known_call_gives_what_a_first_one_does(of_x, of_grad, of_up, channels
     with forgetting_calls():
         expected = results()
     for _ in range(2):
-        torch.testing.assert_close(results(), expected)
+        torch.testing.assert_close(results(), expected, rtol=0, atol=0)
         assert results()[0].stride() == expected[0].stride()
 
 

@@ -327,7 +327,7 @@ def test_a_small_inference_runs_the_models_own_code_unless_it_drops_values():
     _, fused, _ = twins(with_relu())
     for rows, training, expected in ((1, False, False), (4096, False, True), (1, True, True)):
         fused[2].train(training)
-        with torch.no_grad(), mock.patch.object(shapes, "feed_forward") as block:
+        with torch.no_grad(), mock.patch.object(shapes, "run_block") as block:
             fused(X.new_ones(rows, 4))
         assert block.called == expected
 

@@ -24,8 +24,8 @@ from torch.nn.modules import module as every_module
 from torch.nn.utils import parametrizations, prune
 
 import fourier_act as fa
-from fourier_act.modules.layers import Projection
 from fourier_act.modules.mlp import feed_forward
+from fourier_act.modules.projections import of_weight
 
 each_block = pytest.mark.parametrize("kind", BLOCKS)
 HOOKS = ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"]
@@ -240,7 +240,7 @@ def test_a_packed_block(backend, activation, change):
 
 def test_a_weight_that_is_no_module_is_plain():
     block, x = make(fa.FeedForward), tokens()
-    first, last = (Projection(layer.weight, layer.bias) for layer in (block.fc1, block.fc2))
+    first, last = (of_weight(layer.weight, layer.bias) for layer in (block.fc1, block.fc2))
 
     def function(x):
         return feed_forward(x, first, block.act, last)

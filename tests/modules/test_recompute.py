@@ -2,16 +2,18 @@
 
 import copy
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.backends import kernel_calls
+from support.backends import forgetting_calls, kernel_calls
 from support.blocks import (
     BLOCKS,
     HIDDEN,
     WIDE,
+    Frozen,
     LoRA,
     Packed,
     assert_follows_layers,
@@ -20,8 +22,10 @@ from support.blocks import (
     projection_names,
     results,
     tokens,
+    with_lora,
 )
 from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -30,6 +34,7 @@ import fourier_act as fa
 from fourier_act.ops.blocks import tiles
 
 each_block = pytest.mark.parametrize("kind", [*BLOCKS, Packed])
+each_layers = pytest.mark.parametrize("layers", ["plain", "lora", "frozen", "frozen lora"])
 SHAPE = (3, 7)  # tiles of 8, 8 and 5 rows
 
 
@@ -39,12 +44,14 @@ def small_tiles(monkeypatch):
         monkeypatch.setattr(tiles, name, (1, 8))
     monkeypatch.setattr(tiles, "FEWEST_ROWS", 8)
     monkeypatch.setattr(tiles, "LARGEST_UNTILED", 0)
+    with forgetting_calls():
+        yield
 
 
-def with_lora(block, dropout=0.0):
-    for name in projection_names(block):
-        setattr(block, name, LoRA(getattr(block, name), dropout))
-    return block
+def with_layers(layers, kind, *arguments, lora_dropout=0.0, **options):
+    factory = Frozen if "frozen" in layers else None
+    block = make(kind, *arguments, proj_factory=factory, recompute=True, **options)
+    return with_lora(block, lora_dropout=lora_dropout) if "lora" in layers else block
 
 
 def assert_same_as_keeping(block, x, function=None, **tolerances):
@@ -71,12 +78,18 @@ class Largest(TorchDispatchMode):
 
 @each_block
 @pytest.mark.parametrize("activation", ["fourier", "eelu", "abs_relu"])
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("layers", ["plain", "lora", "frozen lora"])
 def test_tiles_give_the_results_and_the_masks_of_the_whole(
-    backend, small_tiles, kind, activation, lora
+    backend, small_tiles, kind, activation, layers
 ):
-    block = make(kind, activation, backend.device, dropout=0.25, recompute=True)
-    assert_same_as_keeping(with_lora(block) if lora else block, tokens(backend.device, SHAPE))
+    block = with_layers(layers, kind, activation, backend.device, dropout=0.25)
+    assert_same_as_keeping(block, tokens(backend.device, SHAPE))
+
+
+@each_block
+def test_tiles_give_the_masks_of_loras_dropout(backend, small_tiles, kind):
+    block = with_layers("lora", kind, "silu", backend.device, lora_dropout=0.5)
+    assert_same_as_keeping(block, tokens(backend.device, SHAPE))
 
 
 @each_block
@@ -92,11 +105,11 @@ def test_float32_is_tiled_by_default_and_keeps_as_much(small_tiles, kind):
 
 
 @each_block
-@pytest.mark.parametrize("lora", [False, True])
+@each_layers
 @pytest.mark.parametrize("training", [False, True])
-def test_it_keeps_only_its_input_and_holds_only_a_tile(small_tiles, kind, lora, training):
-    block, x = make(kind, "fourier", dropout=0.25, recompute=True), tokens(shape=(10, 8))
-    block = with_lora(block, 0.5) if lora else block
+def test_it_keeps_only_its_input_and_holds_only_a_tile(small_tiles, kind, layers, training):
+    block = with_layers(layers, kind, "fourier", dropout=0.25, lora_dropout=0.5)
+    x = tokens(shape=(10, 8))
     parameters = {each.data_ptr() for each in block.parameters()}
     kept = {
         each.untyped_storage().data_ptr() for each in kept_tensors(block, x) if each.numel() > 1
@@ -110,8 +123,9 @@ def test_it_keeps_only_its_input_and_holds_only_a_tile(small_tiles, kind, lora, 
 
 
 @each_block
-def test_the_dropout_of_called_projections_is_replayed(small_tiles, kind):
-    block = with_lora(make(kind, "fourier", recompute=True), dropout=0.5)
+@pytest.mark.parametrize("layers", ["lora", "frozen lora"])
+def test_loras_dropout_is_replayed(small_tiles, kind, layers):
+    block = with_layers(layers, kind, "fourier", lora_dropout=0.5)
     x = tokens(shape=SHAPE)
 
     def reseeded(x):
@@ -143,11 +157,8 @@ def test_second_derivatives_through_tiles(small_tiles, kind, recompute):
 @pytest.mark.parametrize("called", [False, True])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_each_gradient_comes_once_and_is_added_in_float32(small_tiles, kind, called, autocast):
-    class Called(nn.Linear):
-        rowwise = True
-
     dtype = torch.float32 if autocast else torch.bfloat16
-    block = make(kind, dtype=dtype, proj_factory=Called if called else None, recompute=True)
+    block = make(kind, nn.SiLU() if called else "silu", dtype=dtype, recompute=True)
     arrivals = []
     for parameter in block.parameters():
         parameter.register_hook(arrivals.append)
@@ -191,23 +202,27 @@ def test_layers_that_look_at_other_rows_are_not_tiled(small_tiles, kind):
 
 
 @each_block
-@pytest.mark.parametrize("lora", [False, True])
-def test_foreign_layers_frozen_input_and_changes_in_place(small_tiles, kind, lora):
-    block = make(kind, nn.Softplus(), recompute=True)
+@each_layers
+def test_foreign_layers_frozen_input_and_changes_in_place(small_tiles, kind, layers):
+    block = with_layers(layers, kind, nn.Sequential(nn.Softplus(), nn.Mish()))
     block.drop = nn.AlphaDropout(0.0)
-    block = with_lora(block) if lora else block
+    if layers == "frozen":
+        getattr(block, projection_names(block)[-1]).bias.requires_grad_()
     assert_same_as_keeping(block, tokens(shape=SHAPE).detach(), lambda x: block(x).add_(0))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["cpu"], indirect=True)
 @pytest.mark.parametrize(
-    ("kind", "lora"), [*((kind, False) for kind in (*BLOCKS, Packed)), (fa.GatedFFN, True)]
+    ("kind", "layers"),
+    [
+        *((kind, "plain") for kind in (*BLOCKS, Packed)),
+        *((fa.GatedFFN, layers) for layers in ("lora", "frozen lora")),
+    ],
 )
-def test_compiled_for_any_size(backend, small_tiles, kind, lora):
+def test_compiled_for_any_size(backend, small_tiles, kind, layers):
     torch.compiler.reset()
-    block = make(kind, "mpelu", dropout=0.25, recompute=True)
-    block = with_lora(block) if lora else block
+    block = with_layers(layers, kind, "mpelu", dropout=0.25)
     compiled = torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager")
     assert_same_as_keeping(block, tokens(shape=SHAPE), compiled)
     with torch.compiler.set_stance("fail_on_recompile"):
@@ -216,48 +231,106 @@ def test_compiled_for_any_size(backend, small_tiles, kind, lora):
         assert max(map(torch.numel, kept_tensors(compiled, x))) == x.numel()
         with kernel_calls() as calls:
             results(compiled, x, block)
-    assert lora or max(len(call.x) for call in calls if call.op.functor == "mpelu") == 8
+    rows = [len(call.x) for call in calls if call.op.functor == "mpelu"]
+    assert "frozen" in layers or max(rows) == 8
 
 
-def test_pefts_lora_is_tiled(small_tiles):
-    peft = pytest.importorskip("peft")
-    block, x = make(fa.GatedFFN, recompute=True), tokens(shape=(10, 8))
-    config = peft.LoraConfig(r=2, target_modules=projection_names(block), init_lora_weights=False)
-    peft.inject_adapter_in_model(config, block)
-    assert_same_as_keeping(block, x)
-    with Largest() as largest:
-        block(x).sum().backward()
-    assert largest.elements == x.numel()
-
-
+@each_layers
 @pytest.mark.parametrize("shape", [(2, 2), SHAPE])
-def test_backward_has_the_parameters_that_forward_had(small_tiles, shape):
-    block, x = with_lora(make(fa.GatedFFN, recompute=True)), tokens(shape=shape)
-    others = {name: torch.randn_like(p).requires_grad_() for name, p in block.named_parameters()}
+def test_backward_has_the_parameters_that_forward_had(small_tiles, layers, shape):
+    block, x = with_layers(layers, fa.GatedFFN), tokens(shape=shape)
+    others = {
+        name: torch.randn_like(parameter).requires_grad_(parameter.requires_grad)
+        for name, parameter in block.named_parameters()
+    }
+    trained = [each for each in (x, *others.values()) if each.requires_grad]
     found = []
     for block.recompute in (True, False):
         total = torch.func.functional_call(block, others, x).square().sum()
-        found.append(torch.autograd.grad(total, [x, *others.values()]))
+        found.append(torch.autograd.grad(total, trained))
     torch.testing.assert_close(*found)
 
 
-@pytest.mark.parametrize("change", [nn.Module.eval, lambda block: block.requires_grad_(False)])
-def test_a_change_of_the_layers_before_backward_is_refused(change):
-    block = with_lora(make(fa.GatedFFN, recompute=True), dropout=0.5)
-    total = block(tokens()).sum()
+def switch_adapter(block):
+    with_lora(block, "other")
+    for name in projection_names(block):
+        getattr(block, name).set_adapter("other")
+    for name, parameter in block.named_parameters():
+        parameter.requires_grad_("lora" in name)
+
+
+LATER_CHANGES = {
+    "mode": nn.Module.eval,
+    "scale": lambda block: block.up_proj.scale_layer(0.5),  # as diffusers does around a forward
+    "adapter": switch_adapter,
+    "hook": lambda block: block.up_proj.base_layer.register_forward_hook(lambda *call: -call[2]),
+    "weight": lambda block: setattr(
+        block.up_proj.base_layer, "weight", nn.Parameter(-block.up_proj.weight, False)
+    ),
+    "activation": lambda block: setattr(block.act_fn, "approximate", "tanh"),
+}
+
+
+@pytest.mark.parametrize("layers", ["lora", "frozen lora"])
+@pytest.mark.parametrize("activation", ["gelu", nn.GELU()], ids=["ours", "foreign"])
+@pytest.mark.parametrize("change", LATER_CHANGES.values(), ids=LATER_CHANGES)
+def test_no_change_before_backward_reaches_the_gradients(small_tiles, layers, activation, change):
+    block = with_layers(layers, fa.GatedFFN, copy.deepcopy(activation), lora_dropout=0.5)
+    x = tokens(shape=SHAPE)
+    expected = results(block, x, block)[1:]
+    trained = [each for each in (x, *block.parameters()) if each.requires_grad]
+    torch.manual_seed(1)
+    output = block(x)
     change(block)
-    with pytest.raises(RuntimeError, match="Call backward first"):
+    upstream = torch.linspace(-1, 2, output.numel()).view(output.shape).double()
+    torch.testing.assert_close(list(torch.autograd.grad(output, trained, upstream)), expected)
+
+
+@pytest.mark.parametrize("layers", ["lora", "frozen lora"])
+@pytest.mark.parametrize("name", ["lora_A.default", "lora_B.default", "base_layer"])
+@pytest.mark.parametrize("shape", [(2, 2), SHAPE])
+def test_a_weight_that_is_changed_in_place_is_an_error(small_tiles, layers, name, shape):
+    block = with_layers(layers, fa.GatedFFN)
+    total = block(tokens(shape=shape)).sum()
+    with torch.no_grad():
+        block.up_proj.get_submodule(name).weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         total.backward()
 
 
-@pytest.mark.parametrize("lora", [False, True])
-def test_inside_selective_checkpointing(small_tiles, lora):
+def hooked(layer):
+    layer.handle = layer.register_forward_hook(lambda *call: 2 * call[2])
+    return layer
+
+
+@each_block
+@pytest.mark.parametrize("change", [hooked, nn.utils.spectral_norm, spectral_norm, LoRA])
+@pytest.mark.parametrize("place", [0, -1])
+def test_any_other_layer_is_called_once(small_tiles, kind, change, place):
+    block, x = make(kind, recompute=True), tokens(shape=SHAPE)
+    name, found = projection_names(block)[place], []
+    for recompute in (True, False):
+        torch.manual_seed(0)
+        twin = copy.deepcopy(block)
+        twin.recompute = recompute
+        setattr(twin, name, layer := change(getattr(twin, name)))
+        with mock.patch.object(layer, "forward", wraps=layer.forward) as calls:
+            output = twin(x)
+            if change is hooked:
+                layer.handle.remove()
+            trained = [each for each in (x, *twin.parameters()) if each.requires_grad]
+            found.append(torch.autograd.grad(output.square().sum(), trained))
+        assert calls.call_count == 1
+    torch.testing.assert_close(*found)
+
+
+@each_layers
+def test_inside_selective_checkpointing(small_tiles, layers):
     def contexts():
         saved = [torch.ops.fourier_act.forward.default, torch.ops.aten.mm.default]
         return create_selective_checkpoint_contexts(saved)
 
-    block = make(fa.GatedFFN, dropout=0.25, recompute=True)
-    block, x = with_lora(block) if lora else block, tokens(shape=SHAPE)
+    block, x = with_layers(layers, fa.GatedFFN, dropout=0.25), tokens(shape=SHAPE)
 
     def model(x):
         return block(x).sin()

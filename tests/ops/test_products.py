@@ -5,12 +5,21 @@ from unittest import mock
 
 import pytest
 import torch
-from support.blocks import BLOCKS, assert_follows_layers, make, results, tokens
+from support.blocks import (
+    BLOCKS,
+    HIDDEN,
+    WIDE,
+    assert_follows_layers,
+    make,
+    results,
+    tokens,
+    with_lora,
+)
 from torch import nn
 
 import fourier_act as fa
 from fourier_act.contract import private
-from fourier_act.ops.blocks import products
+from fourier_act.ops.blocks import onednn as product
 
 pytestmark = pytest.mark.skipif(
     not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()),
@@ -24,14 +33,14 @@ def onednn(monkeypatch):
     """The calls of oneDNN's product, on a processor where it counts as the faster."""
     calls = mock.Mock(wraps=private.onednn_linear)
     monkeypatch.setattr(private, "onednn_linear", calls)
-    monkeypatch.setattr(products, "ONEDNN_IS_FASTER", True)
+    monkeypatch.setattr(product, "IS_FASTER", True)
     return calls
 
 
 @pytest.fixture
 def at_any_size(monkeypatch):
-    monkeypatch.setattr(products, "LEAST_ROWS", 1)
-    monkeypatch.setattr(products, "LEAST_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(product, "LEAST_ROWS", 1)
+    monkeypatch.setattr(product, "LEAST_MULTIPLICATIONS", 1)
 
 
 def float32(kind, **arguments):
@@ -85,6 +94,27 @@ def test_pytorchs_settings_are_honoured(onednn, at_any_size, monkeypatch, reques
     assert not onednn.called
 
 
+@each_block
+@pytest.mark.parametrize("lora", [False, True])
+def test_it_gets_few_shapes_whatever_the_lengths(onednn, at_any_size, kind, lora):
+    block, _ = float32(kind, dropout=0.25)
+    block = with_lora(block) if lora else block
+    for rows in range(1, 2000, 53):
+        assert_follows_layers(
+            block, tokens(shape=(rows,), dtype=torch.float32), atol=1e-3, rtol=1e-4
+        )
+    sizes = {size for call in onednn.call_args_list for size in call.args[0].shape}
+    assert sizes == {HIDDEN, WIDE, *range(64, 512, 64), 512, 1024, 1536}
+
+
+def test_added_rows_bring_no_nan(onednn, at_any_size):
+    root = fa.activation()(lambda x: fa.primitives.sqrt(x * x))  # whose slope at 0 is NaN
+    block = make(fa.FeedForward, root.module(), bias=False, dtype=torch.float32)
+    with fa.use_backend("reference"):
+        assert_follows_layers(block, tokens(dtype=torch.float32))
+    assert onednn.called
+
+
 def test_second_derivatives(onednn, at_any_size):
     block, x = float32(fa.GatedFFN)
 
@@ -106,13 +136,15 @@ def test_it_holds_under_compile(backend, onednn, at_any_size, dynamic):
     compiled = torch.compile(block, fullgraph=True, dynamic=dynamic, backend="aot_eager")
     assert_follows_layers(block, x, compiled)
     assert onednn.call_count == 6
-    torch.library.opcheck(torch.ops.fourier_act.linear, (x.detach(), torch.randn(6, 3).t(), None))
+    torch.library.opcheck(
+        torch.ops.fourier_act.linear, (x[0].detach(), torch.randn(6, 3).t(), None, True)
+    )
 
 
 def test_the_operator_refuses_shapes_that_do_not_fit(onednn, at_any_size):
     for weight, bias in [(torch.ones(3, 5), None), (torch.ones(3, 4), torch.ones(2))]:
         with pytest.raises(RuntimeError):
-            torch.ops.fourier_act.linear(torch.ones(2, 4), weight, bias)
+            torch.ops.fourier_act.linear(torch.ones(2, 4), weight, bias, True)
     assert not onednn.called
 
 
@@ -124,4 +156,4 @@ def test_only_on_amd_with_avx512(monkeypatch, is_amd, widest, expected):
     assert "sse4a" in torch.cpu.get_capabilities()
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"sse4a": is_amd})
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: widest)
-    assert products._onednn_is_faster() == expected
+    assert product._is_faster() == expected

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from functorch.compile import aot_function, nop
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import inputs
@@ -39,8 +40,29 @@ def test_opcheck(backend, case):
     wanted = [True, table is not None, True, True, True, True]
     arguments = (x, table, up, seed, x, wanted, backend.name, *op)
     torch.library.opcheck(torch.ops.fourier_act.backward, arguments)
-    leaves = [t if t is None else t.requires_grad_() for t in (x, table, up)]
+    # opcheck gives eager backward a broadcast gradient and traced backward a dense one. A sum's
+    # order follows the layout, and in float32 that shows in a total whose terms cancel.
+    leaves = [t if t is None else t.double().requires_grad_() for t in (x, table, up)]
     torch.library.opcheck(torch.ops.fourier_act.forward, (*leaves, seed, backend.name, *op))
+
+
+@pytest.mark.parametrize("case", KINDS[1:], ids=str)
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+def test_traced_backward_has_the_bits_of_eager_backward_for_one_layout(backend, case):
+    op, table = case.build(channels=20).bind()
+    tensors = inputs.normal(SHAPE), table, inputs.upstream(SHAPE)
+    x, table, up = (t if t is None else t.detach().requires_grad_() for t in tensors)
+    seed = torch.tensor(5) if needs_seed(op) else None
+
+    def function(x, table, up, seed):
+        return forward(backend.name, op, x, table, up, seed)
+
+    leaves = [each for each in (x, table, up) if each is not None]
+    eager, traced = (
+        torch.autograd.grad(each(x, table, up, seed), leaves, inputs.upstream(SHAPE))
+        for each in (function, aot_function(function, nop))
+    )
+    torch.testing.assert_close(traced, eager, rtol=0, atol=0)
 
 
 def zeros(*shape, dtype=torch.float32):

@@ -1,5 +1,7 @@
 """Oracles and probes for the feed-forward blocks."""
 
+import warnings
+
 import torch
 from torch import nn
 
@@ -27,7 +29,7 @@ class Packed(nn.Module):
 
 
 class LoRA(nn.Module):
-    rowwise = True
+    """One that the blocks do not know, and so call."""
 
     def __init__(self, base, dropout=0.0):
         super().__init__()
@@ -40,6 +42,32 @@ class LoRA(nn.Module):
 
     def forward(self, x):
         return self.base(x) + self.b(self.a(self.drop(x)))
+
+
+class Frozen(nn.Linear):
+    """Stands for a quantised layer: the block cannot multiply by its weight, and has to call it."""
+
+    rowwise = True
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.requires_grad_(False)
+
+    def forward(self, x):
+        return nn.functional.linear(x.tanh(), self.weight, self.bias)
+
+
+def with_lora(block, name="default", **options):
+    """PEFT's, on each projection. The activation's parameters go on training."""
+    import peft
+
+    defaults = {"r": 2, "lora_alpha": 3, "target_modules": projection_names(block)}
+    config = peft.LoraConfig(**{**defaults, "init_lora_weights": False, **options})
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        peft.inject_adapter_in_model(config, block, name)
+    getattr(block, activation_name(block)).requires_grad_()
+    return block
 
 
 def make(kind, activation="gelu", device=None, **arguments):

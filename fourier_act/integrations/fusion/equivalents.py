@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 from fourier_act.integrations.inspection.copies import unfused
 from fourier_act.integrations.inspection.traits import Formula, Traits
 from fourier_act.modules.fuse import fused_view, run_fused
-from fourier_act.modules.layers import Layer
+from fourier_act.modules.layers import HUB_KERNEL, Layer
 from fourier_act.modules.parameters import is_ours
 
 FUSIONS = "_fusions"  # the attribute in which a module holds those of its methods
@@ -74,6 +74,6 @@ def equivalent_of(layer: Any, traits: Traits) -> Equivalent | None:
         return Traced() if traits.traced else None
     if not isinstance(layer, nn.Module):
         return Known(traits.formula, traits.formula.module(), layer)
-    common = {*vars(nn.Module()), FUSIONS}
+    common = {*vars(nn.Module()), FUSIONS, HUB_KERNEL, "forward"}
     settings = tuple(each for each in vars(layer).items() if each[0] not in common)
     return Known(traits.formula, traits.formula.module(), unfused(type(layer)).forward, settings)

@@ -11,27 +11,23 @@ from typing import Any
 from torch import Tensor, nn
 
 from fourier_act.contract import private
-from fourier_act.contract.clamp import Clamp
+from fourier_act.contract.clamp import Clamp, limits_of
+from fourier_act.contract.op import GATE_FIRST, GATE_LAST, INTERLEAVED
 from fourier_act.integrations.fusion.equivalents import Equivalent, Known
 from fourier_act.integrations.inspection.projections import is_linear_convolution
 from fourier_act.integrations.inspection.tracing import Path
 from fourier_act.modules.base import parameter
 from fourier_act.modules.layers import (
     Layer,
-    Projection,
     dropout_rate,
     is_fusable,
     is_intercepted,
     is_ordinary,
 )
-from fourier_act.modules.mlp import (
-    apply_dropout,
-    feed_forward,
-    gated_feed_forward,
-    packed_feed_forward,
-)
+from fourier_act.modules.mlp import apply_dropout, feed_forward, run_block
 from fourier_act.modules.parallel import on_columns_of
 from fourier_act.modules.parameters import is_ours
+from fourier_act.modules.projections import of_weight
 from fourier_act.ops.distributed.local_shards import distributed_weight
 
 Dropout = Path | float  # a layer, or the rate of a call of F.dropout
@@ -45,10 +41,6 @@ def find(module: Any, path: Path) -> Any:
 
 def _has_layer(module: nn.Module, path: Path) -> bool:
     return path[-1] in private.children(find(module, path[:-1]))
-
-
-def _unchanged(x: Tensor) -> Tensor:
-    return x
 
 
 @dataclass(frozen=True)
@@ -80,19 +72,18 @@ class Mlp:
 
     def projection(self, module: nn.Module, path: Path, x: Tensor) -> Any:
         if not path:
-            return _unchanged
+            return None
         layer = find(module, path)
         if type(layer) is self.linear_class and is_ordinary(x) and not is_intercepted(layer):
-            return Projection(layer.weight, layer.bias)
+            return of_weight(layer.weight, layer.bias)
         return layer
 
-    def dropped_and_projected(self, module: nn.Module, x: Tensor) -> Layer:
-        """What follows a gate, whose kernel has no dropout."""
-        last: Layer = self.projection(module, self.last, x)
-        dropout = _dropout(module, self.dropout)
-        if not dropout or dropout_rate(dropout) == 0:
-            return last
-        return lambda hidden: last(apply_dropout(hidden, dropout))
+    def run(
+        self, module: nn.Module, x: Tensor, first: Any, up: Any, act: Any, *gate: Any
+    ) -> Tensor:
+        last, dropout = self.projection(module, self.last, x), _dropout(module, self.dropout)
+        output_dropout = _dropout(module, self.output_dropout)
+        return run_block(x, first, up, act, dropout, last, output_dropout, self.recompute, *gate)
 
 
 def told_of_shards(projection: Any, activation: Layer, parts: int = 1) -> Layer:
@@ -117,17 +108,8 @@ class LoneActivation(Mlp):
 @dataclass(frozen=True)
 class PlainMlp(Mlp):
     def forward(self, module: nn.Module, x: Tensor) -> Tensor:
-        output = feed_forward(
-            x,
-            self.projection(module, self.first, x),
-            self.activation(module, x),
-            self.projection(module, self.last, x),
-            _dropout(module, self.dropout),
-            recompute=self.recompute,
-        )
-        if not self.output_dropout:
-            return output
-        return apply_dropout(output, _dropout(module, self.output_dropout))
+        first = self.projection(module, self.first, x)
+        return self.run(module, x, first, None, self.activation(module, x))
 
 
 @dataclass(frozen=True)
@@ -136,16 +118,8 @@ class GatedMlp(Mlp):
     clamp: Clamp | None = None
 
     def forward(self, module: nn.Module, x: Tensor) -> Tensor:
-        return gated_feed_forward(
-            x,
-            self.projection(module, self.first, x),
-            self.projection(module, self.up, x),
-            self.activation(module, x),
-            self.dropped_and_projected(module, x),
-            _dropout(module, self.output_dropout),
-            clamp=self.clamp,
-            recompute=self.recompute,
-        )
+        first, up = self.projection(module, self.first, x), self.projection(module, self.up, x)
+        return self.run(module, x, first, up, self.activation(module, x), limits_of(self.clamp))
 
 
 @dataclass(frozen=True)
@@ -160,17 +134,8 @@ class PackedMlp(Mlp):
         first, activation = self.projection(module, self.first, x), self.activation(module, x)
         if self.equivalent is None and is_ours(activation):
             activation = told_of_shards(first, activation, parts=2)
-        return packed_feed_forward(
-            x,
-            first,
-            activation,
-            self.dropped_and_projected(module, x),
-            _dropout(module, self.output_dropout),
-            gate_first=self.gate_first,
-            interleaved=self.interleaved,
-            clamp=self.clamp,
-            recompute=self.recompute,
-        )
+        packed = INTERLEAVED if self.interleaved else GATE_FIRST if self.gate_first else GATE_LAST
+        return self.run(module, x, first, None, activation, limits_of(self.clamp), packed)
 
 
 @dataclass(frozen=True)
@@ -194,7 +159,7 @@ class ConvolutionalMlp(Mlp):
 
 
 def _as_linear(convolution: Any) -> Any:
-    return Projection(convolution.weight.flatten(1), convolution.bias)
+    return of_weight(convolution.weight.flatten(1), convolution.bias)
 
 
 def _suit_any_axis(x: Tensor, first: Any, activation: Any, dropout: Any, last: Any) -> bool:

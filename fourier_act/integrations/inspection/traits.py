@@ -136,7 +136,7 @@ def traced_formula(layer: nn.Module) -> Formula | None:
 def has_settings(layer: nn.Module) -> bool:
     """Whether it has attributes or submodules of its own, which could change what it computes."""
     own = {name for name in vars(layer).keys() - vars(nn.Module()) if not name.startswith("_")}
-    return bool(own or layer.state_dict() or list(layer.children()))
+    return bool(own - {"forward"} or layer.state_dict() or list(layer.children()))
 
 
 def as_function(

@@ -11,8 +11,8 @@ from fourier_act.integrations.fusion.shapes import find
 from fourier_act.integrations.inspection.projections import is_linear_convolution
 from fourier_act.integrations.inspection.residuals import is_residual
 from fourier_act.integrations.inspection.traits import name_of
-from fourier_act.modules.layers import linear_parameters
 from fourier_act.modules.parameters import is_ours
+from fourier_act.modules.projections import weight_and_bias
 
 HOOKED = "it has hooks, which a replacement would not run"
 OVERWRITTEN = "the model overwrites its input, which a kernel needs for backward"
@@ -77,7 +77,9 @@ def fusion_note(home: Home | None) -> str:
         return ", in a fused MLP that keeps only its input"
     last = find(module, mlp.last)
     is_owned = (
-        linear_parameters(last) or type(last) is mlp.linear_class or is_linear_convolution(last)
+        weight_and_bias(getattr(last, "base_layer", last))
+        or type(last) is mlp.linear_class
+        or is_linear_convolution(last)
     )
     return ", in a fused MLP" + ("" if is_owned else f" whose {mlp.last[-1]} keeps its own input")
 

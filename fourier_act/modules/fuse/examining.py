@@ -19,6 +19,7 @@ from fourier_act.modules.fuse.kernels import kernel_for
 from fourier_act.modules.fuse.running import run_trace, traced
 from fourier_act.modules.fuse.tape import Input
 from fourier_act.modules.fuse.tracing import Forward, Trace
+from fourier_act.modules.layers import has_another_forward
 
 _MOST_COPIED = 2**20  # A larger tensor is a weight, and only its shape matters.
 
@@ -63,7 +64,7 @@ def _tensors(module: nn.Module) -> Iterator[Tensor]:
 
 
 def _examine(module: nn.Module, shapes: list[tuple[int, ...]]) -> Findings:
-    if "forward" in vars(module):
+    if has_another_forward(module):
         raise CannotFuse("another library has replaced its forward")
     if any(map(nn.parameter.is_lazy, _tensors(module))):
         raise CannotFuse("its parameters are not initialised yet")
@@ -111,6 +112,7 @@ def _twin(module: nn.Module, dtype: torch.dtype, copies: dict[int, Tensor]) -> n
 
     twin, children = object.__new__(type(module)), set(module.children())
     vars(twin).update({name: convert(value) for name, value in vars(module).items()})
+    vars(twin).pop("forward", None)
     return twin
 
 

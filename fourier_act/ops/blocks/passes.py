@@ -1,141 +1,93 @@
 """A block's forward and backward pass, one tile of rows after another."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fourier_act.backends import Backend
-from fourier_act.contract.checks import check_operands
 from fourier_act.contract.formulas.plain import column_sums
-from fourier_act.contract.op import COMPUTE_DTYPE, Op, Wanted, advanced
-from fourier_act.ops.blocks import tiles
-from fourier_act.ops.blocks.products import input_gradient, linear, weight_gradient
-from fourier_act.ops.blocks.tiles import as_rows
+from fourier_act.contract.op import COMPUTE_DTYPE
+from fourier_act.ops.blocks.onednn import with_zero_rows
+from fourier_act.ops.blocks.plan import Plan, Tile
+from fourier_act.ops.blocks.products import SEED, TABLE, UP, Tensors, X
 
-# (op, x, table, up, seed), as a backend's forward
-FusedPass = Callable[..., Tensor]
-# The two operands of the fused pass, or their gradients. A block without a gate has one.
-Hidden = tuple[Any, Any]
-
-
-class Operands(NamedTuple):
-    """Of last(dropout(f(first(x); table) * up)), where `up` is given or is a projection of x.
-
-    A projection without a weight is left out. The same fields hold the operands' gradients, and
-    whether each is needed.
-    """
-
-    x: Any
-    table: Any = None
-    up: Any = None
-    seed: Any = None
-    first_weight: Any = None
-    first_bias: Any = None
-    up_weight: Any = None
-    up_bias: Any = None
-    last_weight: Any = None
-    last_bias: Any = None
+# The fused pass's two operands for each tile in turn, or their gradients. With no gate, each
+# second one is None.
+Hidden = list[Any]
 
 
-# As an operator's schema has them.
-OPERANDS = [f"Tensor? {name}" for name in Operands._fields]
-
-
-def checked(backend: Backend) -> FusedPass:
-    def fused_pass(op: Op, x: Tensor, table: Any, up: Any, seed: Any) -> Tensor:
-        check_operands(op, x, table, up)
-        return backend.forward(op, x, table, up, seed)
-
-    return fused_pass
-
-
-def tile_rows(op: Op, operands: Operands, recompute: bool) -> int:
-    """Only a whole block, whose activation treats all rows alike, has more than one tile."""
-    x, weight = operands.x, operands.first_weight
-    if weight is None or operands.last_weight is None:
-        return 0
-    rows = tiles.tile_rows(x, weight.shape[0], recompute)
-    return rows if rows and treats_rows_alike(op, x, operands.table) else 0
-
-
-def treats_rows_alike(op: Op, x: Tensor, table: Tensor | None) -> bool:
-    return table is None or table.dim() == 1 or op.axis in (-1, x.dim() - 1)
+def first_projections(plan: Plan, tensors: Tensors) -> Hidden:
+    return [each for tile in plan.tiles for each in _projected(plan, tile, tensors)]
 
 
 def forward(
-    fused_pass: FusedPass, op: Op, operands: Operands, rows: int, keep: bool = False
-) -> tuple[Tensor, list[Hidden]]:
-    """The output, and with `keep` what each tile gave the fused pass."""
-    if not rows:
-        output, hidden = _forward(fused_pass, op, operands, operands.x)
-        return output, [hidden] if keep else []
-    x, kept = as_rows(operands.x), []
-    for tile_op, tile in _tiles(op, operands, len(x), rows):
-        part, hidden = _forward(fused_pass, tile_op, operands, x[tile])
-        if tile.start == 0:
-            output = part.new_empty(*operands.x.shape[:-1], part.shape[-1])
-        as_rows(output)[tile] = part
-        if keep:
-            kept.append(hidden)
-        del hidden
-    return output, kept
+    plan: Plan, tensors: Tensors, given: Tensors = (), kept: Hidden | None = None
+) -> Tensor:
+    """The output. The hidden tensors may be `given`, or be appended to `kept`."""
+    for index, tile in enumerate(plan.tiles):
+        hidden, up = given[2 * index : 2 * index + 2] or _projected(plan, tile, tensors)
+        if kept is not None:
+            kept += hidden, up
+        seed = tensors[SEED] if plan.pass_draws else None
+        part = plan.backend.forward(tile.op, hidden, tensors[TABLE], up, seed)
+        del hidden, up
+        if plan.last:
+            part = plan.last.forward(tensors, part, tile.start, plan.add)
+        if len(plan.tiles) == 1:
+            return (part[: tile.stop] if tile.padding else part).view(*plan.output_shape)
+        if not index:
+            output = part.new_empty(plan.tiles[-1].stop, part.shape[1])
+        output[tile.start : tile.stop] = part[: tile.stop - tile.start]
+    return output.view(*plan.output_shape)
 
 
-def _tiles(op: Op, operands: Operands, total: int, rows: int) -> Iterator[tuple[Op, slice]]:
-    width = operands.last_weight.shape[1]
-    for start in range(0, total, rows):
-        yield advanced(op, start * width), slice(start, start + rows)
+def _rows(plan: Plan, tile: Tile, tensor: Tensor, is_gradient: bool = False) -> Tensor:
+    rows = tensor.reshape(-1, tensor.shape[-1])
+    if len(plan.tiles) > 1:
+        rows = rows[tile.start : tile.stop]
+    if not tile.padding:
+        return rows
+    if is_gradient:
+        return with_zero_rows(rows, len(rows) + tile.padding)
+    # At zeros, an activation could have an infinite slope, which a zero gradient turns into NaN.
+    return torch.cat([rows, rows[-1:].expand(tile.padding, -1)])
 
 
-def _project(operands: Operands, x: Tensor) -> Hidden:
-    if operands.first_weight is None:
-        return x, operands.up
-    hidden = linear(x, operands.first_weight, operands.first_bias)
-    if operands.up_weight is None:
-        return hidden, None
-    return hidden, linear(x, operands.up_weight, operands.up_bias)
-
-
-def _forward(fused_pass: FusedPass, op: Op, operands: Operands, x: Tensor) -> tuple[Tensor, Hidden]:
-    hidden = _project(operands, x)
-    value = fused_pass(op, hidden[0], operands.table, hidden[1], operands.seed)
-    if operands.last_weight is None:
-        return value, hidden
-    return linear(value, operands.last_weight, operands.last_bias), hidden
-
-
-class Kept(NamedTuple):
-    """What forward kept of a tile, and the gradients that a higher derivative sends into that."""
-
-    hidden: Hidden
-    grads: Hidden
+def _projected(
+    plan: Plan, tile: Tile, tensors: Tensors, x: Tensor | None = None
+) -> tuple[Any, Any]:
+    x = _rows(plan, tile, tensors[X]) if x is None else x
+    if plan.first is None:
+        return x, None if tensors[UP] is None else _rows(plan, tile, tensors[UP])
+    hidden = plan.first.forward(tensors, x, tile.start, plan.add)
+    return hidden, plan.up and plan.up.forward(tensors, x, tile.start, plan.add)
 
 
 def backward(
-    backend: Backend,
-    op: Op,
-    operands: Operands,
-    rows: int,
-    grad: Tensor,
-    needs: Operands,
-    kept: Sequence[Kept] = (),
-) -> Operands:
-    """The gradients. Whatever was not kept is projected again."""
-    if not rows:
-        return _backward(backend, op, operands, operands.x, grad, needs, kept[0] if kept else None)
-    grads, x = as_rows(grad), None if operands.x is None else as_rows(operands.x)
-    dx = grad.new_empty(*grad.shape[:-1], operands.first_weight.shape[1]) if needs.x else None
-    totals: list[Any] = [None] * (len(Operands._fields) - 1)
-    for index, (tile_op, tile) in enumerate(_tiles(op, operands, len(grads), rows)):
-        x_tile, saved = None if x is None else x[tile], kept[index] if kept else None
-        found = _backward(backend, tile_op, operands, x_tile, grads[tile], needs, saved)
-        if dx is not None:
-            as_rows(dx)[tile] = found.x
-        totals = [_added(total, part) for total, part in zip(totals, found[1:], strict=True)]
-        del found
-    return Operands(dx, *totals)
+    plan: Plan, tensors: Tensors, grad: Tensor, kept: Hidden, dkept: Tensors = ()
+) -> list[Any]:
+    """The gradients. Whatever was not kept is projected again, and `kept` is emptied on the way.
+
+    `dkept` has the gradients that a higher derivative sends into the kept tensors.
+    """
+    needs = plan.call.needs
+    for index, tile in enumerate(plan.tiles):
+        dy = _rows(plan, tile, grad, is_gradient=True)
+        grads = _backward(plan, tile, tensors, dy, kept, dkept[2 * index : 2 * index + 2])
+        if len(plan.tiles) == 1:
+            for at in X, UP:
+                if (rows := grads[at]) is not None:
+                    grads[at] = (rows[: tile.stop] if tile.padding else rows).view(*plan.shape)
+            return grads
+        if not index:
+            totals: list[Any] = [grad.new_empty(plan.shape) if needs[X] else None]
+            totals += [None] * (len(grads) - 1)
+        if needs[X]:
+            dx = totals[X].view(-1, plan.shape[-1])
+            dx[tile.start : tile.stop] = grads[X][: tile.stop - tile.start]
+        totals[1:] = map(_added, totals[1:], grads[1:])
+        del grads
+    return totals
 
 
 def _added(total: Tensor | None, part: Tensor | None) -> Tensor | None:
@@ -146,63 +98,51 @@ def _added(total: Tensor | None, part: Tensor | None) -> Tensor | None:
 
 
 def _backward(
-    backend: Backend,
-    op: Op,
-    operands: Operands,
-    x: Any,
-    grad: Tensor,
-    needs: Operands,
-    kept: Kept | None,
-) -> Operands:
-    hidden, up = _project(operands, x) if kept is None else kept.hidden
-    first_weight, up_weight, last_weight = operands[4::2]
-    through_up = up_weight is not None and (needs.x or needs.up_weight or needs.up_bias)
-    wanted = Wanted(
-        dx=needs.x or needs.first_weight or needs.first_bias,
-        dtable=needs.table,
-        dup=needs.up or through_up,
-        value=needs.last_weight,
-        dx_sums=needs.first_bias,
-        dup_sums=needs.up_bias,
-    )
-    upstream, grad = grad, as_rows(grad)
-    if last_weight is not None:
-        upstream = input_gradient(grad, last_weight).view(*hidden.shape[:-1], last_weight.shape[1])
-    found = backend.backward(op, hidden, operands.table, up, operands.seed, upstream, wanted)
-    dhidden, dtable, dup, value, dfirst_bias, dup_bias = found
+    plan: Plan, tile: Tile, tensors: Tensors, dy: Tensor, kept: Hidden, dkept: Tensors
+) -> list[Any]:
+    """Of one tile. Each hidden-size tensor is let go as soon as it has had its last use."""
+    first, last, add, needs = plan.first, plan.last, plan.add, plan.call.needs
+    op, start, table = tile.op, tile.start, tensors[TABLE]
+    seed = tensors[SEED] if plan.pass_draws else None
+    grads: list[Any] = [None] * len(tensors)
+    x: Any = None if tensors[X] is None else _rows(plan, tile, tensors[X])
+    hidden, up = kept[:2] or _projected(plan, tile, tensors, x)
+    del kept[:2]
+
+    upstream = dy
+    if last:
+        dlows = last.terms and last.low_gradients(tensors, dy)
+        if last.trains_a_matrix and not plan.wanted.value:
+            # Under a checkpoint this step is the peak, so the value must go before the rest comes.
+            value = plan.backend.forward(op, hidden, table, up, seed)
+            last.put_matrix_gradients(grads, needs, tensors, value, dy, dlows, start)
+            del value
+        if needs[last.at + 1]:
+            grads[last.at + 1] = dy.sum(0, dtype=COMPUTE_DTYPE[dy.dtype])
+        upstream = last.input_gradient(tensors, dy, dlows, start, add)
+
+    found = plan.backend.backward(op, hidden, table, up, seed, upstream, plan.wanted)
+    dhidden, grads[TABLE], dup, rebuilt, hidden_sums, up_sums = found
     del found, upstream, hidden, up
-    dlast = weight_gradient(grad, as_rows(value), last_weight) if value is not None else None
-    del value
+    if last and rebuilt is not None:
+        last.put_matrix_gradients(grads, needs, tensors, rebuilt, dy, dlows, start)
+    del rebuilt
+    if not first:
+        grads[X], grads[UP] = dhidden, dup
+        return grads
 
-    if kept is not None:
-        dhidden, dfirst_bias = _joined(dhidden, dfirst_bias, kept.grads[0])
-        dup, dup_bias = _joined(dup, dup_bias, kept.grads[1])
-    dx = dhidden if needs.x else None
-    if dx is not None and first_weight is not None:
-        total = input_gradient(as_rows(dx), first_weight)
-        if up_weight is not None and dup is not None:
-            total = input_gradient(as_rows(dup), up_weight, total)
-        dx = total.view(*dx.shape[:-1], first_weight.shape[1])
-
-    def by_weight(dy: Any, weight: Tensor, needed: bool) -> Tensor | None:
-        return weight_gradient(as_rows(dy), as_rows(x), weight) if needed else None
-
-    return Operands(
-        x=dx,
-        table=dtable,
-        up=dup if needs.up else None,
-        first_weight=by_weight(dhidden, first_weight, needs.first_weight),
-        first_bias=dfirst_bias,
-        up_weight=by_weight(dup, up_weight, needs.up_weight),
-        up_bias=dup_bias,
-        last_weight=dlast,
-        last_bias=grad.sum(0, dtype=COMPUTE_DTYPE[grad.dtype]) if needs.last_bias else None,
-    )
-
-
-def _joined(grad: Any, sums: Tensor | None, other: Tensor | None) -> tuple[Any, Tensor | None]:
-    """A hidden tensor's gradient and its column sums, with another gradient of it added."""
-    if grad is None or other is None:
-        return grad, sums
-    grad = torch.add(grad, other)
-    return grad, None if sums is None else column_sums(grad)
+    extra, up_extra = dkept or (None, None)
+    pairs = (first, dhidden, hidden_sums, extra), (plan.up, dup, up_sums, up_extra)
+    for product, dout, sums, more in pairs:
+        if product is None or dout is None:
+            continue
+        if more is not None:
+            dout = dout + more
+            sums = None if sums is None else column_sums(dout)
+        grads[product.at + 1] = sums
+        dlows = product.terms and product.low_gradients(tensors, dout)
+        if needs[X]:
+            grads[X] = product.input_gradient(tensors, dout, dlows, start, add, grads[X])
+        if product.trains_a_matrix:
+            product.put_matrix_gradients(grads, needs, tensors, x, dout, dlows, start)
+    return grads

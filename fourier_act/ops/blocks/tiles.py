@@ -28,7 +28,3 @@ def tile_rows(x: Tensor, width: int, recompute: bool) -> int:
     count = -(-rows // max(size // row_bytes, least))
     # Tiles are of about one size, and start where a draw of eight random numbers does.
     return 0 if count == 1 else -(-rows // (8 * count)) * 8
-
-
-def as_rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1, tensor.shape[-1])
