@@ -23,7 +23,7 @@ from bench import occupancy
 from bench.calls import Call
 from bench.cuda_code import access_bits
 from fourier_act.backends import triton as backend
-from fourier_act.backends.fused import Fused
+from fourier_act.backends.kernel_backend import KernelBackend
 from fourier_act_triton import runtime
 from fourier_act_triton.plan import MEASURE_PASS
 
@@ -159,7 +159,7 @@ def compile_call(call: Call, dtype: torch.dtype, target: str) -> tuple[Code, Cod
     triton.runtime.driver.set_active(OfflineDriver(target))
     operands = call.operands(dtype, "meta")
     kernels = partial(backend.forward, 0), partial(backend.backward, 0)  # on stream 0
-    fused = Fused("triton", *kernels, interleaves=True)
+    fused = KernelBackend("triton", *kernels, interleaves=True)
     elements = math.prod(call.shape)
     return (
         _compile(lambda: fused.forward(*operands[:5]), elements),

@@ -10,6 +10,8 @@ from fourier_act.catalogue.definition import Constant as Constant
 from fourier_act.catalogue.definition import Learnable as Learnable
 from fourier_act.config import *
 from fourier_act.contract.clamp import Clamp as Clamp
+from fourier_act.fuser import CannotFuse as CannotFuse
+from fourier_act.fuser import fuse as fuse
 from fourier_act.integrations.distributed import *
 from fourier_act.integrations.models import *
 from fourier_act.modules.base import Activation as Activation
@@ -17,8 +19,6 @@ from fourier_act.modules.blocks import *
 from fourier_act.modules.catalogue import *
 from fourier_act.modules.custom import activation as activation
 from fourier_act.modules.fourier import *
-from fourier_act.modules.fuse import CannotFuse as CannotFuse
-from fourier_act.modules.fuse import fuse as fuse
 from fourier_act.modules.gate import SoftcappedSiLU as SoftcappedSiLU
 from fourier_act.modules.maxout import *
 from fourier_act.modules.parameters import activation_parameters as activation_parameters

@@ -3,6 +3,7 @@
 import os
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -59,6 +60,22 @@ def _parametrized(metafunc, fixture):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _small_inputs_are_fused(request):
+    """Tests have tiny inputs, for which the model's own code would run as it is the faster."""
+    if request.node.get_closest_marker("real_thresholds"):
+        yield
+        return
+    from fourier_act.fuser import running
+    from fourier_act.integrations.methods import patched
+
+    with (
+        mock.patch.object(running, "FEW_IN_TRAINING", 0),
+        mock.patch.object(patched, "FEW_TO_REBUILD", 0),
+    ):
+        yield
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-// Reads a Call from the arguments that fourier_act.backends.fused passes to a kernel.
+// Reads a Call from the arguments that fourier_act.backends.kernel_backend passes to a kernel.
 // Only Python's stable ABI is used, and no torch header.
 #pragma once
 #define Py_LIMITED_API 0x030A0000

@@ -10,8 +10,8 @@ import torch
 
 from fourier_act import backends
 from fourier_act.backends import cpu_compiler, native
-from fourier_act.backends.fused import Fused
 from fourier_act.backends.interface import Backend, BackendUnavailable
+from fourier_act.backends.kernel_backend import KernelBackend
 from fourier_act.catalogue.definition import FUNCTORS
 from fourier_act.contract import private
 
@@ -65,7 +65,7 @@ def _target(dtype: torch.dtype) -> str:
 
 
 def _fused(run: Callable[..., None]) -> Backend:
-    return Fused("cpu", run, run, strided_rows=True, interleaves=True)
+    return KernelBackend("cpu", run, run, strided_rows=True, interleaves=True)
 
 
 def load(device: torch.device, functor: str, dtype: torch.dtype) -> Backend:

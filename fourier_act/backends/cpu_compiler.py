@@ -33,7 +33,7 @@ def _compile(header: Path, target: str) -> bytes:
         ]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if result.returncode:
-            raise OSError(f"{command[0]} failed: {result.stderr[-2000:]}")
+            raise BackendUnavailable(f"{command[0]} could not compile it: {result.stderr[-2000:]}")
         return library.read_bytes()
 
 

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from fourier_act.backends import native
 from fourier_act.backends.device import on_device_of_x
-from fourier_act.backends.fused import Fused
 from fourier_act.backends.interface import Backend, BackendUnavailable
+from fourier_act.backends.kernel_backend import KernelBackend
 
 
 def allocate(x: Tensor, size: int) -> Tensor:
@@ -34,4 +34,4 @@ def load(device: torch.device, functor: str, dtype: torch.dtype) -> Backend:
             f"supports, and {major}.{minor} in TORCH_CUDA_ARCH_LIST"
         )
     run = on_device_of_x(library.run, allocate)
-    return Fused("cuda", run, run, interleaves=True)
+    return KernelBackend("cuda", run, run, interleaves=True)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fourier_act.backends.device import on_device_of_x
-from fourier_act.backends.fused import Fused
 from fourier_act.backends.interface import Backend, BackendUnavailable
+from fourier_act.backends.kernel_backend import KernelBackend
 from fourier_act.backends.layout import Layout
 from fourier_act.catalogue.definition import FUNCTORS
 from fourier_act.contract.formulas import philox, signature
@@ -156,4 +156,4 @@ def load(device: torch.device, functor: str, dtype: torch.dtype) -> Backend:
         partial(kernel, 0) if runtime.INTERPRETED else on_device_of_x(kernel)
         for kernel in (forward, backward)
     ]
-    return Fused("triton", kernels[0], kernels[1], interleaves=True)
+    return KernelBackend("triton", kernels[0], kernels[1], interleaves=True)

@@ -16,6 +16,17 @@ class Primitive(sympy.Function):  # type: ignore[misc]
 
     derivative: ClassVar[Callable[[sympy.Expr], sympy.Expr]]
 
+    @classmethod
+    def eval(cls, *arguments: sympy.Expr) -> sympy.Expr | None:
+        """A kernel's primitives take no plain number, which is what x - x + 2 comes to."""
+        (argument,) = arguments  # With a fixed count, SymPy would put terms in another order.
+        if not argument.is_Number:
+            return None
+        try:
+            return expression(_ON_NUMBERS[cls.__name__](float(argument)))
+        except (ArithmeticError, ValueError) as error:
+            raise TypeError(f"a formula takes {cls.__name__} of {argument}") from error
+
     def _eval_evalf(self, precision: int) -> None:
         return None
 
@@ -29,6 +40,8 @@ class Comparison(sympy.Function):  # type: ignore[misc]
 class Where(sympy.Function):  # type: ignore[misc]
     @classmethod
     def eval(cls, mask: sympy.Expr, then: sympy.Expr, otherwise: sympy.Expr) -> sympy.Expr | None:
+        if not mask.free_symbols:
+            return then if _holds(mask) else otherwise
         # Inside a branch the mask is known, which removes the guards that autograd needs.
         known = [_assuming(mask, then, 1), _assuming(mask, otherwise, 2)]
         if known[0] == known[1]:
@@ -42,6 +55,14 @@ class Grouped(sympy.Function):  # type: ignore[misc]
 
 class ByPrecision(sympy.Function):  # type: ignore[misc]
     """Its first argument in float32, and its second in float64."""
+
+
+def _holds(mask: sympy.Expr) -> bool:
+    """Of a comparison of numbers."""
+    if mask.operator in "&|":
+        return (all if mask.operator == "&" else any)(map(_holds, mask.args))
+    left, right = mask.args
+    return bool(sympy.Rel(left, right, mask.operator))
 
 
 def _assuming(mask: sympy.Expr, branch: sympy.Expr, taken: int) -> sympy.Expr:
@@ -64,6 +85,20 @@ COMPARISONS = {
         ("Both", "&"),
         ("Either", "|"),
     ]
+}
+
+_ON_NUMBERS: dict[str, Callable[[float], float]] = {
+    **{
+        name: getattr(math, name) for name in ("log", "log1p", "sqrt", "sin", "cos", "atan", "tanh")
+    },
+    **dict.fromkeys(("exp", "precise_exp", "low_exp"), math.exp),
+    **dict.fromkeys(("expm1", "low_expm1"), math.expm1),
+    "abs": abs,
+    "sigmoid": lambda x: 1 / (1 + math.exp(-x)),
+    "sigmoid_slope": lambda x: 0.25 / math.cosh(x / 2) ** 2,
+    "tanh_slope": lambda x: 1 / math.cosh(x) ** 2,
+    "normal_cdf": lambda x: math.erfc(-x / math.sqrt(2)) / 2,
+    "normal_pdf": lambda x: math.exp(-x * x / 2) / math.sqrt(2 * math.pi),
 }
 
 tanh_slope = _primitive("tanh_slope")

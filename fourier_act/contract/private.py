@@ -182,18 +182,6 @@ def drop_hooks(twin: nn.Module) -> None:
     vars(twin).pop("_compiled_call_impl", None)
 
 
-def snapshot(module: nn.Module) -> nn.Module:
-    """A twin that keeps the module's present tensors, submodules and settings, and has no hooks."""
-    twin = object.__new__(type(module))
-    vars(twin).update({**vars(module), **vars(nn.Module()), "training": module.training})
-    vars(twin).pop("forward", None)
-    for name in ("_parameters", "_buffers"):
-        vars(twin)[name] = dict(_needed(module, name, "recompute").items())
-    for name, child in children(module).items():
-        children(twin)[name] = None if child is None else snapshot(child)
-    return twin
-
-
 def children(module: nn.Module) -> dict[str, Any]:
     """The module's own table of its submodules, with those that are None or have two names."""
     table: dict[str, Any] = _needed(module, "_modules", "patch")

@@ -1,7 +1,7 @@
 """Working with other libraries' models. Each part uses only those above it.
 
 inspection/      finds a model's activations, what they compute and what they are for
-fusion/          runs the MLPs around them fused, with the same results
+methods/         how a patched method runs
 saving/          transformers checkpoints and PEFT adapters with new activations
 distributed.py   DDP, FSDP2 and tensor parallelism
 patching/        `patch` and `unpatch`

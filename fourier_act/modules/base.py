@@ -21,6 +21,10 @@ _saved: "WeakKeyDictionary[object, ref[Tensor]]" = WeakKeyDictionary()
 _loaded: "WeakKeyDictionary[object, tuple[list[str], dict[str, Any]]]" = WeakKeyDictionary()
 
 
+def refuse_torchscript(module: nn.Module) -> None:
+    raise RuntimeError(f"TorchScript cannot compile {type(module).__name__}: use torch.export")
+
+
 class Activation(private.KeepsFloat32):
     """An elementwise activation, whose parameters never drop below float32."""
 
@@ -55,6 +59,8 @@ class Activation(private.KeepsFloat32):
         """Apart from `forward`, which gates and blocks take for a sign that they may fuse."""
         op, table = self.bind()
         return activate(op, x, table, None, None)
+
+    __prepare_scriptable__ = refuse_torchscript
 
     def reset_parameters(self) -> None:
         """Return to the starting curve."""

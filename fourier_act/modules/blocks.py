@@ -15,6 +15,7 @@ from fourier_act.contract.arguments import (
 )
 from fourier_act.contract.private import reader
 from fourier_act.modules import lookup
+from fourier_act.modules.base import refuse_torchscript
 from fourier_act.modules.layers import check_activation
 from fourier_act.modules.mlp import run_block
 
@@ -66,6 +67,8 @@ class FeedForward(nn.Module):
     def extra_repr(self) -> str:
         return "recompute=True" if self.recompute else ""
 
+    __prepare_scriptable__ = refuse_torchscript
+
 
 class GatedFFN(nn.Module):
     """dropout(down_proj(act_fn(gate_proj(x)) * up_proj(x))), with the gate as one pass each way.
@@ -104,6 +107,7 @@ class GatedFFN(nn.Module):
         return run_block(x, gate_proj, up_proj, act_fn, 0.0, down_proj, drop, self.recompute)
 
     extra_repr = FeedForward.extra_repr
+    __prepare_scriptable__ = refuse_torchscript
 
 
 def make_gated_ffn(

@@ -12,10 +12,16 @@ from fourier_act.contract.arguments import canonical, checked_flag
 from fourier_act.contract.checks import check_floating
 from fourier_act.contract.clamp import Clamp, Limits, gate_product, held_gate, limits_of
 from fourier_act.contract.op import COMPUTE_DTYPE, GATE_FIRST, INTERLEAVED, MAXOUT, Op, halves
-from fourier_act.modules import fuse, lookup
+from fourier_act.modules import lookup
 from fourier_act.modules.base import Activation
 from fourier_act.modules.elementwise import Elementwise
-from fourier_act.modules.layers import Layer, check_activation, is_fusable, is_ordinary
+from fourier_act.modules.layers import (
+    Layer,
+    TracedActivation,
+    check_activation,
+    is_fusable,
+    is_ordinary,
+)
 from fourier_act.ops import proxies
 from fourier_act.ops.dispatch import in_memory
 from fourier_act.ops.router import activate
@@ -78,12 +84,12 @@ def _traced(
     activation: object, gate: Tensor, up: Tensor | None, packed: int
 ) -> tuple[Op, Tensor | None] | None:
     """For a module from `fuse`. Calling it also takes an `up` that broadcasts or promotes."""
-    if not isinstance(activation, fuse.Fused) or not is_ordinary(gate):
+    if not isinstance(activation, TracedActivation) or not is_ordinary(gate):
         return None
     if up is not None and (up.shape, up.dtype) != (gate.shape, gate.dtype):
         return None
     around = Op("identity", packed=packed)
-    return fuse.binding(activation, gate.shape, gate.dtype, gate.device, around)
+    return activation.fused_binding(gate.shape, gate.dtype, gate.device, around)
 
 
 def _in_steps(

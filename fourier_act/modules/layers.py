@@ -1,6 +1,6 @@
 """Which layers may be fused: those whose call is known to do nothing but their formula."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import TypeGuard
 
@@ -23,6 +23,19 @@ _DROPOUT_FORWARD = nn.Dropout.forward
 _ACTIVATION_FORWARDS = (Activation.forward, WithBuiltin.forward)
 # The attribute in which the `kernels` package notes where a module's forward came from.
 HUB_KERNEL = "_kernel_repo"
+
+
+class TracedActivation(nn.Module):
+    """What `fuse` gives. Unlike our own activations, it learns its functor only from an input."""
+
+    def fused_binding(
+        self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, around: Op
+    ) -> tuple[Op, Tensor | None] | None:
+        """Its functor and table for an input like this, or None if it has to be called.
+
+        `around` has the rest of the call, such as dropout.
+        """
+        raise NotImplementedError
 
 
 def is_intercepted(module: nn.Module) -> bool:

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from fourier_act.contract.arguments import check_dtype, checked_integer
 from fourier_act.contract.checks import check_floating
 from fourier_act.contract.op import MAXOUT, Op
+from fourier_act.modules.base import refuse_torchscript
 from fourier_act.ops import proxies
 from fourier_act.ops.nested import split_last_axis
 from fourier_act.ops.router import activate
@@ -72,6 +73,8 @@ class Maxout(nn.Module):
 
     def reset_parameters(self) -> None:
         self.proj.reset_parameters()
+
+    __prepare_scriptable__ = refuse_torchscript
 
     def forward(self, x: Tensor) -> Tensor:
         _check_input(x, self.dim)

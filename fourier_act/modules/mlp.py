@@ -30,8 +30,14 @@ from fourier_act.contract.op import (
     halves,
 )
 from fourier_act.contract.private import exporting, transforming
-from fourier_act.modules import fuse, parallel
-from fourier_act.modules.layers import Layer, dropout_rate, gate_binding, is_ordinary
+from fourier_act.modules import parallel
+from fourier_act.modules.layers import (
+    Layer,
+    TracedActivation,
+    dropout_rate,
+    gate_binding,
+    is_ordinary,
+)
 from fourier_act.modules.projections import Projection, projection_of
 from fourier_act.modules.recompute import can_replay, captured, output_width, recomputed
 from fourier_act.ops.blocks.autocast import product_dtype
@@ -111,9 +117,11 @@ def run_block(
     """output_dropout(last(dropout(activation(first(x)) * up_proj(x)))). None leaves a layer out."""
     is_watched = not is_ordinary(x) or transforming()
     projection = None if is_watched or first is None else projection_of(first, x)
-    if (projection is None or projection.called) and not packed and _spans_ranks(x, first):
-        layers = first, up_proj, activation, dropout, last, output_dropout
-        return parallel.run_block(x, *layers, limits)
+    if (projection is None or projection.called) and _spans_ranks(x, first):
+        if not packed:
+            layers = first, up_proj, activation, dropout, last, output_dropout
+            return parallel.run_block(x, *layers, limits)
+        activation = parallel.for_a_packed_gate(first, activation)
     if is_watched:  # Exporters, torch.func and tensor subclasses see the layers one by one.
         hidden = x if first is None else first(x)
         gate, up = halves(packed, hidden) if packed else (hidden, None)
@@ -173,7 +181,9 @@ def _with_traced(
     between: _Between, shape: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> _Between:
     """A module from `fuse` tells its functor only for an input like the projection's output."""
-    found = fuse.binding(between.called, shape, dtype, device, between.op)
+    if not isinstance(between.called, TracedActivation):
+        return between
+    found = between.called.fused_binding(shape, dtype, device, between.op)
     return between if found is None else _Between(*found, None, between.seed)
 
 

@@ -4,6 +4,7 @@ Between the projections a shard is a DTensor, whichever form the layers prefer, 
 parameters get their whole gradient and each shard gets a mask of its own.
 """
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -101,6 +102,13 @@ def on_columns_of(projection: Any, activation: Layer, x: Tensor, parts: int = 1)
     if x.shape[-1] == columns:  # the projection gathered them
         return activation(x)
     return local_columns(activation(from_columns(x, mesh, columns)))
+
+
+def for_a_packed_gate(projection: Any, activation: Layer) -> Layer:
+    """The activation, which has to know that it gets one rank's columns of half of the output."""
+    if not isinstance(activation, Activation | Maxout) or suits_any_shard(activation):
+        return activation
+    return partial(on_columns_of, projection, activation, parts=2)
 
 
 def _output_seed(seed: Tensor, hidden: Any, output: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import nn
 
 from fourier_act.contract import private
 from fourier_act.modules.base import Activation
-from fourier_act.modules.fuse import Fused
+from fourier_act.modules.layers import TracedActivation
 from fourier_act.modules.maxout import Maxout
 from fourier_act.modules.start import REMEMBERED
 
@@ -28,7 +28,7 @@ def activation_parameters(model: nn.Module) -> list[nn.Parameter]:
 
 def is_activation(module: nn.Module) -> bool:
     """Whether it is ours, or one that `fuse` or `patch` has found to be an activation."""
-    return is_ours(module) or isinstance(module, Fused) or REMEMBERED in vars(module)
+    return is_ours(module) or isinstance(module, TracedActivation) or REMEMBERED in vars(module)
 
 
 def live_modules(module: nn.Module, wanted: Callable[[nn.Module], bool]) -> Iterator[nn.Module]:

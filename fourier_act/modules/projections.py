@@ -22,6 +22,7 @@ _LINEAR_FORWARD = nn.Linear.forward
 
 # Other libraries' classes go by name, which needs no import.
 _CONV1D = "transformers.pytorch_utils", "Conv1D"
+_FALCON = "transformers.models.falcon.modeling_falcon", "FalconLinear"
 _LORA = {
     ("peft.tuners.lora.layer", "Linear"),
     ("peft.tuners.lora.torchao", "TorchaoLoraLinear"),
@@ -75,12 +76,23 @@ def weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None] | None:
     kind = type(layer)
     if kind is nn.Linear and kind.forward is _LINEAR_FORWARD and not is_intercepted(layer):
         weight, bias = _linear_tensors(layer)
+    elif _is_renamed_linear(layer):
+        weight, bias = layer.weight, layer.bias
     elif (kind.__module__, kind.__name__) == _CONV1D and _runs_its_own_code(layer):
         weight, bias = layer.weight.t(), layer.bias
     else:
         return None
     is_plain = is_ordinary(weight) and (bias is None or is_ordinary(bias)) and weight.numel()
     return (weight, bias) if is_plain else None
+
+
+def _is_renamed_linear(layer: Any) -> bool:
+    """Whether it is of a subclass that computes the same. A parametrized one has submodules."""
+    kind = type(layer)
+    if not isinstance(layer, nn.Linear) or is_intercepted(layer) or list(layer.children()):
+        return False
+    is_falcons = (kind.__module__, kind.__name__) == _FALCON and _runs_its_own_code(layer)
+    return is_falcons or kind.forward is _LINEAR_FORWARD
 
 
 def _runs_its_own_code(layer: nn.Module) -> bool:

@@ -19,6 +19,7 @@ from fourier_act.contract.op import COMPUTE_DTYPE
 from fourier_act.modules.layers import Layer, is_intercepted, is_ordinary
 from fourier_act.modules.maxout import Maxout
 from fourier_act.modules.projections import Projection
+from fourier_act.modules.twins import twin_of
 from fourier_act.ops.blocks.tiles import tile_rows
 
 # The block on some rows, given the number of rows before them, its table and its projections.
@@ -62,7 +63,7 @@ def captured(layer: Layer | None) -> Layer | None:
     """Such a layer as it is now, to be called again in backward."""
     if not isinstance(layer, nn.Module) or is_compiling() or not torch.is_grad_enabled():
         return layer
-    twin = private.snapshot(layer)
+    twin = twin_of(layer)
     tensors = [*twin.parameters(), *twin.buffers()]
     versions = list(map(private.version, tensors))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fourier_act.backends import Backend, known, requested
-from fourier_act.backends.fused import Fused
+from fourier_act.backends.kernel_backend import KernelBackend
 from fourier_act.contract.checks import check_floating, check_operands
 from fourier_act.contract.formulas import needs_seed
 from fourier_act.contract.op import COMPUTE_DTYPE, IDENTITY, Op, halves
@@ -54,7 +54,7 @@ def activate(
         return _without_kernels(op, x, table, up, seed)
     output = _check_and_run(backend, op, x, table, up, seed)
     is_ready = not needs_seed(op) and (table is None or table.dtype is COMPUTE_DTYPE[x.dtype])
-    if type(backend) is Fused and is_ready:
+    if type(backend) is KernelBackend and is_ready:
         known.remember(kind, backend.planned_for(op, x, table, up))
     return output
 

@@ -19,7 +19,7 @@ from promises.test_tails import *  # noqa: F403
 from support.backends import forgetting_calls
 
 from fourier_act import _cpu, backends, toolchain
-from fourier_act.backends.fused import Fused
+from fourier_act.backends.kernel_backend import KernelBackend
 from fourier_act.catalogue.definition import FUNCTORS
 from fourier_act.codegen.cpp import functors_header
 
@@ -65,7 +65,7 @@ def arm(folder):
     with subprocess.Popen([QEMU, folder / "kernels"], stdin=pipe, stdout=pipe) as qemu:
         bridge.start((ctypes.c_int * 2)(qemu.stdin.fileno(), qemu.stdout.fileno()))
         run = partial(_cpu.run_with, lambda _: ctypes.cast(bridge.find, ctypes.c_void_p).value)
-        yield Fused("cpu", run, run)
+        yield KernelBackend("cpu", run, run)
 
 
 @pytest.fixture(autouse=True)

@@ -18,6 +18,8 @@ from support.blocks import kept_tensors
 from support.paths import DATA, ROOT
 
 import fourier_act as fa
+from fourier_act.fuser import running
+from fourier_act.integrations.methods import patched
 
 PAGE = ROOT / "docs/models.md"
 RECORD = DATA / "census.json"
@@ -108,6 +110,7 @@ def test_the_outcome_and_the_bytes_saved_are_those_on_record(library, name):
 
 
 if __name__ == "__main__":
+    running.FEW_IN_TRAINING = patched.FEW_TO_REBUILD = 0  # as in the tests
     record = {name: entry(library, name) for library, name in census.ARCHITECTURES}
     found = [(record[name]["outcome"], library, name) for library, name in census.ARCHITECTURES]
     record["versions"] = {library: major_version(library) for library, _ in census.ARCHITECTURES}

@@ -19,7 +19,7 @@ from torch.testing import assert_close
 from transformers.activations import ACT2CLS, ACT2FN
 
 import fourier_act as fa
-from fourier_act.integrations.fusion import shapes
+from fourier_act.integrations.methods import stages
 
 X = torch.linspace(-9, 9, 24, dtype=torch.float64).view(2, 3, 4).flip(1)
 NEED_A_COMPILER = ("gelu_10", "laplace", "sqrtsoftplus")  # test_patch_formulas.py has one
@@ -327,7 +327,7 @@ def test_a_small_inference_runs_the_models_own_code_unless_it_drops_values():
     _, fused, _ = twins(with_relu())
     for rows, training, expected in ((1, False, False), (4096, False, True), (1, True, True)):
         fused[2].train(training)
-        with torch.no_grad(), mock.patch.object(shapes, "run_block") as block:
+        with torch.no_grad(), mock.patch.object(stages, "run_block") as block:
             fused(X.new_ones(rows, 4))
         assert block.called == expected
 

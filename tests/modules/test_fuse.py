@@ -11,7 +11,7 @@ from torch import nn
 
 import fourier_act as fa
 from fourier_act.backends import cpu_compiler
-from fourier_act.modules.fuse import examine, kernels, operators
+from fourier_act.fuser import examine, kernels, operators
 
 QWEN = "transformers.models.qwen2_5_omni.modeling_qwen2_5_omni"
 OOBLECK = "diffusers.models.autoencoders.autoencoder_oobleck"

@@ -151,7 +151,10 @@ def test_selective_checkpointing_can_keep_or_recompute_the_operator(keep, compil
     torch.testing.assert_close(found, expected)
     recomputed = sum(call.dx is None for call in calls) - 2
     # The compiler may keep a later result, which makes the first call needless.
-    assert recomputed in ([0] if keep else [1, 2] if compiled else [2])
+    if compiled:
+        assert recomputed in ([0] if keep else [1, 2])
+    else:  # Under a checkpoint, a block's backward rebuilds its value in a pass of its own.
+        assert recomputed == (1 if keep else 3)
 
 
 @pytest.mark.slow

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fourier_act.integrations.inspection.residuals import ActivationFunction
-from fourier_act.integrations.inspection.traits import Formula, WrittenOut, traced_formula
+from fourier_act.integrations.inspection.traits import Formula, WrittenOut, formula_of
 
 _NAMES = ("add", "sub", "mul", "truediv", "div", "pow", "neg", "square")
 _ARITHMETIC = {
     *_NAMES,
     *(getattr(each, name, name) for each in (operator, torch) for name in _NAMES),
 }
+FORMULA = "_formula"  # ends the name of such a call
 _LONGEST = 12  # operators in a formula
 
 
@@ -28,7 +28,7 @@ def join_formulas(graph: fx.Graph) -> None:
         ends = _nearby(anchor, lambda node: node.users)
         spans = [(nodes, start) for start in starts for end in ends if (nodes := _span(start, end))]
         for nodes, start in sorted(spans, key=lambda span: -len(span[0])):
-            if anchor in nodes and len(nodes) > 1 and (formula := _formula_of(start, nodes)):
+            if anchor in nodes and len(nodes) > 1 and (formula := _spelled_by(start, nodes)):
                 _replace(graph, start, nodes, formula)
                 break
 
@@ -65,7 +65,7 @@ def _span(start: fx.Node, end: fx.Node) -> list[fx.Node]:
     return nodes if is_closed and all(a.next is b for a, b in pairwise(nodes)) else []
 
 
-def _formula_of(start: fx.Node, nodes: list[fx.Node]) -> Formula | None:
+def _spelled_by(start: fx.Node, nodes: list[fx.Node]) -> Formula | None:
     def evaluate(x: Tensor) -> Any:
         values = {start: x}
         for node in nodes:
@@ -77,7 +77,7 @@ def _formula_of(start: fx.Node, nodes: list[fx.Node]) -> Formula | None:
                 values[node] = function(*args, **kwargs)
         return values[nodes[-1]]
 
-    return traced_formula(ActivationFunction(evaluate))
+    return formula_of(evaluate)
 
 
 def _replace(graph: fx.Graph, start: fx.Node, nodes: list[fx.Node], formula: Formula) -> None:
@@ -86,9 +86,7 @@ def _replace(graph: fx.Graph, start: fx.Node, nodes: list[fx.Node], formula: For
     with graph.inserting_after(nodes[-1]):
         whole = graph.create_node("call_module", "layer", (start,))
     # Under a name of its own, as release 0.1 could put a submodule in the place of the one piece.
-    whole.meta["call"] = call._replace(
-        path=(*holders, f"{name}_formula"), layer=WrittenOut(formula)
-    )
+    whole.meta["call"] = call._replace(path=(*holders, name + FORMULA), layer=WrittenOut(formula))
     whole.meta["joined"] = [node.target for node in nodes]
     nodes[-1].replace_all_uses_with(whole)
     for node in reversed(nodes):

@@ -2,10 +2,8 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
-from fourier_act.integrations.inspection.copies import quietly, shallow_copy
 from fourier_act.modules.parameters import is_ours
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -49,11 +47,6 @@ def is_dense(layer: Any) -> bool:
     return mixing is not None and mixing.axis == -1
 
 
-def calls_linear(layer: Any) -> bool:
-    """Whether it hands its input to F.linear, as nn.Linear and LoRA's wrapper of one do."""
-    return type(getattr(layer, "base_layer", layer)) is nn.Linear
-
-
 def is_linear_convolution(layer: Any) -> bool:
     """Whether it is a plain convolution that applies one Linear to each position."""
     return (
@@ -62,24 +55,3 @@ def is_linear_convolution(layer: Any) -> bool:
         and layer.kernel_size == layer.stride == (1,) * len(layer.stride)
         and layer.padding in ("same", "valid", (0,) * len(layer.stride))
     )
-
-
-def is_renamed_linear(layer: Any) -> bool:
-    """Whether it is of a subclass of nn.Linear that computes the same, as Falcon's does.
-
-    Samples cannot show what arbitrary code does, so only transformers' classes are tried.
-    """
-    kind = type(layer)
-    if kind is nn.Linear or not isinstance(layer, nn.Linear) or list(layer.children()):
-        return False
-    if kind.forward is nn.Linear.forward:
-        return not isinstance(layer, nn.modules.lazy.LazyModuleMixin)
-    if not kind.__module__.startswith("transformers.models."):
-        return False
-    with quietly():
-        twin = shallow_copy(layer, lambda each: torch.randn([3] * each.dim(), dtype=torch.float64))
-        x = torch.randn(2, 5, 3, dtype=torch.float64)
-        try:
-            return torch.allclose(twin(x), nn.Linear.forward(twin, x), rtol=1e-9)  # type: ignore[arg-type]
-        except Exception:
-            return False

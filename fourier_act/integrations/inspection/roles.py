@@ -3,7 +3,7 @@
 import operator
 import re
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import dropwhile
 from typing import Any, NamedTuple
@@ -24,6 +24,7 @@ from fourier_act.integrations.inspection.tracing import (
 )
 from fourier_act.integrations.inspection.traits import name_of, traits_of
 from fourier_act.modules.parameters import is_adapted, is_ours
+from fourier_act.modules.twins import own_class
 
 # Data flow cannot tell these from an MLP. A name is only ever a reason to leave an activation.
 ATTENTION = re.compile(
@@ -66,19 +67,23 @@ class Role(NamedTuple):
     hidden: bool = False  # a projection follows it
     convolutional: bool = False
     block: bool = False  # its MLP ends at the width at which it starts
-    overwrites: bool = False  # its operand is read again, so it matters whether it works in place
-    overwritten: bool = False  # its operand is changed later, so it cannot be kept for backward
+    input_is_read_again: bool = False  # so it matters whether it works in place
+    input_is_overwritten: bool = False  # later, so it cannot be kept for backward
+    takes_more: bool = False  # than one tensor, as a quantised one takes its scale
 
 
-def find_roles(model: nn.Module, sites: list[Site]) -> dict[Site, Role]:
+def find_roles(
+    model: nn.Module, sites: list[Site], graphs: Graphs | None = None
+) -> dict[Site, Role]:
     """The reason is empty for the feed-forward activations.
 
     In a transformer those are the activations of the blocks' MLPs. In any other network they are
     the ones that a projection follows.
     """
-    graphs = cache(_calls_in)
+    graphs = graphs or cache(calls_in)
     roles = {site: _role(site, graphs) for site in sites}
-    attends = any(ATTENTION.search(type(each).__name__.lower()) for each in model.modules())
+    parts = list(model.modules())[1:]
+    attends = any(ATTENTION.search(type(each).__name__.lower()) for each in parts)
     blocks = {s for s, role in roles.items() if not role.reason and _is_in_a_block(s, role)}
     if attends and any(not roles[site].convolutional for site in blocks):
         chosen, reason = blocks, "it is outside the transformer's feed-forward blocks"
@@ -101,11 +106,15 @@ def _rank(site: Site, role: Role) -> int:
 
 
 def _names(site: Site) -> list[str]:
-    """Of the modules around it. A Sequential has only the name of its attribute."""
-    return [
-        (name if type(module) is nn.Sequential else type(module).__name__).lower()
-        for name, module in site.lineage
+    """Those of the modules around it, but for the model's own, which says nothing of its parts.
+
+    A Sequential has only the name of its attribute.
+    """
+    names = [
+        name if own_class(type(module)) is nn.Sequential else type(module).__name__
+        for name, module in site.lineage[1:]
     ]
+    return ["", *(name.lower() for name in names)]
 
 
 def _is_in_a_block(site: Site, role: Role) -> bool:
@@ -122,25 +131,32 @@ def _role(site: Site, graphs: Graphs) -> Role:
     return role
 
 
-def _traced_role(site: Site, graphs: Graphs) -> Role:
-    role = None
-    for depth in reversed(range(len(site.lineage))):  # ever more of the model, until it is clear
+def calls_around(site: Site, graphs: Graphs) -> Iterator[tuple[nn.Module, str, list[fx.Node]]]:
+    """The site's calls in the trace of each method that reaches it, in ever more of the model."""
+    for depth in reversed(range(len(site.lineage))):
         module = site.lineage[depth][1]
         name = site.lineage[depth + 1][0] if module is not site.owner else site.name
         for method in dict.fromkeys(["forward", *methods_using(module, name)]):
             for contrary in (False, True):
                 if nodes := graphs(module, method, contrary).get(site.key):
-                    found, settled = zip(*map(_role_of_call, nodes), strict=True)
-                    if all(settled):
-                        return _merged(found)
-                    if depth == 0 and method == "forward" and any(map(_is_output, nodes)):
-                        return _merged(found)._replace(reason=_OUTPUT)
-                    if role is None or _merged(found).hidden or _merged(found).overwrites:
-                        role = _merged(found)
+                    yield module, method, nodes
                     break
+
+
+def _traced_role(site: Site, graphs: Graphs) -> Role:
+    role = None
+    for module, method, nodes in calls_around(site, graphs):
+        found, settled = zip(*map(_role_of_call, nodes), strict=True)
+        merged = _merged(found)
+        if all(settled):
+            return merged
+        if module is site.modules[0] and method == "forward" and any(map(_is_output, nodes)):
+            return merged._replace(reason=_OUTPUT)
+        if role is None or merged.hidden or merged.input_is_read_again:
+            role = merged
     if role is None:
         return Role("no forward that could be followed calls it")
-    is_inner = role.hidden or role.overwrites or _precedes_a_projection(site)
+    is_inner = role.hidden or role.input_is_read_again or _precedes_a_projection(site)
     return role if is_inner else role._replace(reason=_OUTPUT)
 
 
@@ -149,7 +165,7 @@ def _is_output(node: fx.Node) -> bool:
 
 
 def _precedes_a_projection(site: Site) -> bool:
-    """By the order in which the layers were made, for where the data could not be followed."""
+    """Whether a projection was made after it, for where the data could not be followed."""
     names = [*(name for name, _ in site.lineage[1:]), site.name]
     for module, name in zip(site.modules, names, strict=True):
         later = dropwhile(lambda child: child[0] != name, module.named_children())  # noqa: B023
@@ -167,8 +183,9 @@ def _merged(roles: tuple[Role, ...]) -> Role:
         any(role.hidden for role in roles),
         any(role.convolutional for role in roles),
         any(role.block for role in roles),
-        any(role.overwrites for role in roles),
-        any(role.overwritten for role in roles),
+        any(role.input_is_read_again for role in roles),
+        any(role.input_is_overwritten for role in roles),
+        any(role.takes_more for role in roles),
     )
 
 
@@ -189,7 +206,7 @@ def _enters(call: LayerCall) -> bool:
     return not is_adapted(layer) and traits_of(layer) is None
 
 
-def _calls_in(module: nn.Module, method: str, contrary: bool) -> dict[Any, list[fx.Node]]:
+def calls_in(module: nn.Module, method: str, contrary: bool) -> dict[Any, list[fx.Node]]:
     calls: dict[Any, list[fx.Node]] = {}
     for node in trace(module, method, _enters, contrary=contrary).nodes:
         if (call := call_of(node)) is not None:
@@ -197,12 +214,12 @@ def _calls_in(module: nn.Module, method: str, contrary: bool) -> dict[Any, list[
     return calls
 
 
-def _operation(node: fx.Node) -> str:
+def operation_of(node: fx.Node) -> str:
     return name_of(node.target if call_of(node) is None else layer_of(node))
 
 
-def _projection(node: fx.Node) -> Mixing | None:
-    """Also for a submodule that could not be entered, which holds projections."""
+def projection_in(node: fx.Node) -> Mixing | None:
+    """How the node mixes channels. A submodule that was not entered does if it holds a projection."""
     layer = layer_of(node)
     if any(node.target is function for function in _PROJECTING):
         return Mixing(axis=-1 if node.target is F.linear else 1)
@@ -213,7 +230,7 @@ def _projection(node: fx.Node) -> Mixing | None:
 
 
 def _mixes(node: fx.Node) -> bool:
-    projection = _projection(node)
+    projection = projection_in(node)
     return projection is not None and not projection.depthwise
 
 
@@ -235,7 +252,7 @@ def _reach(
 
 
 def _role_of_call(node: fx.Node) -> tuple[Role, bool]:
-    """And whether a look at more of the model could not change it."""
+    """The role of one call, and whether a look at more of the model could not change it."""
     if _is_a_piece(node):
         return Role("it is one piece of a longer formula; make that formula a module"), True
     sources, consumers = _reach(node, False), _reach(node, True)
@@ -243,7 +260,7 @@ def _role_of_call(node: fx.Node) -> tuple[Role, bool]:
     squashes = list(filter(_squashes, chain))
     if any(_reach(each, True, lambda n: n.target in _WEIGHTING) for each in squashes):
         return Role("its MLP computes a gate"), True
-    source, consumer = (_projection(each[0]) if each else None for each in (sources, consumers))
+    source, consumer = (projection_in(each[0]) if each else None for each in (sources, consumers))
     convolutional = source is not None and source.axis == 1
     block = False
     if source and consumer and source.pointwise and consumer.pointwise:
@@ -251,17 +268,26 @@ def _role_of_call(node: fx.Node) -> tuple[Role, bool]:
         direct = not convolutional or not _reach(node, False, _normalises_or_adds)
         block = direct and source.inputs == consumer.outputs
     later = _later_uses(node)
-    overwritten = any(_works_in_place(user) and user.args[:1] == (name,) for user, name in later)
-    role = Role(
-        "", _channels(node), bool(consumers), convolutional, block, bool(later), overwritten
+    input_is_overwritten = any(
+        _works_in_place(user) and user.args[:1] == (name,) for user, name in later
     )
+    role = Role(
+        "",
+        _channels(node),
+        bool(consumers),
+        convolutional,
+        block,
+        bool(later),
+        input_is_overwritten,
+    )
+    role = role._replace(takes_more=len(node.all_input_nodes) > 1)
     # Whether the MLP's result is a gate shows only where it is used.
     used = not squashes and [each.op for each in chain[1:2]] != ["output"]
     return role, bool(sources and consumers) and used
 
 
 def _sole_reader(node: fx.Node) -> list[fx.Node]:
-    """Unless that is a projection."""
+    """The one node that reads its value. Empty if there are several, or if it is a projection."""
     readers = [user for user in node.users if user.target not in _ABOUT_SHAPE]
     return readers if len(readers) == 1 and not _mixes(readers[0]) else []
 
@@ -278,24 +304,24 @@ def _later_uses(node: fx.Node) -> list[tuple[fx.Node, fx.Node]]:
 
 def _works_in_place(node: fx.Node) -> bool:
     is_flagged = getattr(layer_of(node), "inplace", False) or node.kwargs.get("inplace")
-    return "in_place" in node.meta or bool(is_flagged or _IN_PLACE.fullmatch(_operation(node)))
+    return "in_place" in node.meta or bool(is_flagged or _IN_PLACE.fullmatch(operation_of(node)))
 
 
 def _aliases(node: fx.Node) -> bool:
-    return bool(_SAME_MEMORY.search(_operation(node)))
+    return bool(_SAME_MEMORY.search(operation_of(node)))
 
 
 def _is_a_piece(node: fx.Node) -> bool:
-    """As the sigmoid is in x * sigmoid(x), the ReLU in relu(x) ** 2, and both in tanh(softplus)."""
+    """Whether it is part of a formula, as in x * sigmoid(x), relu(x) ** 2 or tanh(softplus(x))."""
     operand = node.all_input_nodes[:1]
     if operand and _is_activation(operand[0]) and len(operand[0].users) == 1:
         return True
     # The operand, and what it was scaled or shifted from.
     made_of = _along(node, _operands, lambda n: n is node or _is_scaling(n))
     for user in node.users:
-        if len(node.users) == 1 and (_POWERS.match(_operation(user)) or _is_activation(user)):
+        if len(node.users) == 1 and (_POWERS.match(operation_of(user)) or _is_activation(user)):
             return True
-        if _PRODUCTS.match(_operation(user)) and not _is_scaling(user):
+        if _PRODUCTS.match(operation_of(user)) and not _is_scaling(user):
             factors = (_along(n, _operands, _is_scaling)[-1] for n in user.all_input_nodes)
             if all(factor in made_of for factor in factors):
                 return True
@@ -313,29 +339,29 @@ def _is_scaling(node: fx.Node) -> bool:
 
 
 def _squashes(node: fx.Node) -> bool:
-    return bool(_SQUASHING.fullmatch(_operation(node)))
+    return bool(_SQUASHING.fullmatch(operation_of(node)))
 
 
 def _normalises_or_adds(node: fx.Node) -> bool:
-    return node.target is operator.add or "norm" in _operation(node).lower()
+    return node.target is operator.add or "norm" in operation_of(node).lower()
 
 
 def _channels(activation: fx.Node) -> tuple[int, int] | None:
-    """From the layer before it or after it, if all between them is known to keep the shape."""
+    """Its channels and their axis, from a layer next to it, if all between keeps the shape."""
     if not activation.all_input_nodes:
         return None
     node, parts, axis = activation.all_input_nodes[0], 1, None
     if node.target is operator.getitem and (chunks := chunked(node.all_input_nodes[0])):
         node, (parts, axis) = node.all_input_nodes[0].all_input_nodes[0], chunks
     for before in _along(node, _operands, _keeps_shape):
-        projection, layer = _projection(before), layer_of(before)
+        projection, layer = projection_in(before), layer_of(before)
         if projection and projection.outputs and axis in (None, projection.axis):
             return projection.outputs // parts, projection.axis
         if isinstance(layer, nn.BatchNorm2d | nn.BatchNorm3d) and axis is None:
             return layer.num_features, 1
     for user in list(activation.users)[:1]:
         for after in _along(user, lambda each: each.users, _keeps_shape):
-            if (projection := _projection(after)) and projection.inputs:
+            if (projection := projection_in(after)) and projection.inputs:
                 return projection.inputs, projection.axis
     return None
 
@@ -356,9 +382,9 @@ def _along(
 
 
 def _keeps_shape(node: fx.Node) -> bool:
-    if _projection(node):
+    if projection_in(node):
         return False
-    return _is_activation(node) or _is_scaling(node) or bool(_SAME_SHAPE.search(_operation(node)))
+    return _is_activation(node) or _is_scaling(node) or bool(_SAME_SHAPE.search(operation_of(node)))
 
 
 def source_of(activation: fx.Node) -> fx.Node | None:

@@ -43,6 +43,10 @@ class Site:
         return path_of(self.lineage, self.name)
 
     @property
+    def is_replaced_call(self) -> bool:
+        return self.inline and isinstance(self.layer, nn.Module)
+
+    @property
     def hooked(self) -> bool:
         return isinstance(self.layer, nn.Module) and is_intercepted(self.layer)
 

@@ -16,14 +16,11 @@ from torch import fx, nn
 from torch.fx.proxy import GraphAppendingTracer
 
 from fourier_act.contract import private
-from fourier_act.integrations.inspection.copies import (
-    quietly,
-    shallow_copy,
-    unfused,
-    with_scratch_globals,
-)
+from fourier_act.integrations.inspection.copies import quietly, with_scratch_globals
+from fourier_act.integrations.inspection.formulas import FORMULA as FORMULA
 from fourier_act.integrations.inspection.formulas import join_formulas
 from fourier_act.integrations.inspection.traits import is_function
+from fourier_act.modules.twins import own_class, twin_of
 
 Path = tuple[str, ...]
 # The name of the submodule that takes the place of a function call in a forward.
@@ -109,7 +106,7 @@ def names_in(function: Any) -> set[str]:
 def methods_using(module: nn.Module, *names: str) -> list[str]:
     """The methods that mention one of these names."""
     found: dict[str, Any] = {}
-    for kind in reversed(unfused(type(module)).__mro__):
+    for kind in reversed(own_class(type(module)).__mro__):
         if kind not in (nn.Module, object):
             found.update(vars(kind))
     return [
@@ -131,9 +128,11 @@ def trace(
     enters: Callable[[LayerCall], bool] = lambda call: False,
     training: bool = False,
     contrary: bool = False,
+    inputs: list[Any] | None = None,
 ) -> Trace:
     """`enters` picks the submodules whose forward to follow, and `contrary` reverses the guesses.
 
+    Without `inputs`, it gets a placeholder for each argument that it requires.
     A node's `meta` has `stored` if its value went into an attribute, `in_place` for an operator
     such as `+=`, and `joined` for the operators of a formula that has become one call.
     """
@@ -142,7 +141,7 @@ def trace(
         twin = tracer.twin(module, ())
         try:
             function = getattr(type(twin), method)
-            inputs = (tracer.make("placeholder", name) for name in _inputs(function))
+            inputs = inputs or [tracer.make("placeholder", name) for name in _inputs(function)]
             tracer.make("output", "output", tracer.run(module, (), function, twin, *inputs))
         except Exception:  # Placeholders are not tensors. What was seen until then still holds.
             tracer.exact = False
@@ -199,7 +198,7 @@ class _Tracer(GraphAppendingTracer):
         return result
 
     def twin(self, module: nn.Module, path: Path, call: LayerCall | None = None) -> nn.Module:
-        twin = shallow_copy(module, _without_values)
+        twin = twin_of(module, _without_values, is_shared=lambda submodule: True)
         if call is not None:
             twin.forward = partial(self.called, call, twin)
         vars(twin).update(flags_in_a_trace(self.training))

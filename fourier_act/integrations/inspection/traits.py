@@ -1,4 +1,7 @@
-"""Whether a layer is an activation and what it computes, found by calling it on a few numbers."""
+"""Whether a layer is an activation, found by calling it on a few numbers, and which one it is.
+
+Which one it is comes from the tape of `fuse` alone.
+"""
 
 import re
 from collections.abc import Callable
@@ -9,11 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fourier_act.backends import use_backend
-from fourier_act.integrations.inspection.copies import numeric_copy, quietly
-from fourier_act.modules.fuse import CannotFuse, Fused, examine
+from fourier_act.fuser import CannotFuse, Findings, examine
+from fourier_act.integrations.inspection.copies import quietly
+from fourier_act.modules.layers import has_another_forward
 from fourier_act.modules.lookup import ENTRIES
 from fourier_act.modules.parameters import is_ours
+from fourier_act.modules.twins import own_class, twin_of
 from fourier_act.ops.router import activate
 
 _IN_F = ("relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish")
@@ -22,21 +26,9 @@ FUNCTIONS = (
     *(torch.relu, torch.tanh, torch.sigmoid),
 )
 FUNCTION_NAMES = frozenset(function.__name__ for function in FUNCTIONS)
-# Samples cannot show what arbitrary code does elsewhere, so only these classes get an equivalent.
+# A class of these reads nothing but its own settings, so one look at its code is enough.
 _LIBRARIES = ("torch.nn.modules.activation", "transformers.activations", "timm.layers.activations")
 _NAMED_LIKE_ONE = re.compile(r"(ELU|eLU|iLU|Swish|Activation)$")
-_FIXED = (
-    "gelu",
-    "gelu_tanh",
-    "silu",
-    "relu",
-    "relu6",
-    "selu",
-    "mish",
-    "hardswish",
-    "relu2",
-    "quick_gelu",
-)
 _ANY_VALUE = 0.7  # for a parameter whose values are elsewhere, or not made yet
 _LIMITING = ("tanh", "sigmoid", "hardsigmoid", "softplus", "softsign")
 
@@ -52,12 +44,8 @@ class Formula(NamedTuple):
 
 
 class Traits(NamedTuple):
-    formula: Formula | None = None  # the one that it agrees with
-    exact: bool = False  # whether that formula can stand in for it
     limiting: bool = False  # of the kind that keeps a value in a range, as tanh and softplus do
-    composite: bool = False  # several PyTorch operators, each of which keeps its operands
     inplace: bool = False
-    traced: bool = False  # whether `fuse` can run it, though it is not known to be that formula
 
 
 class WrittenOut:
@@ -85,58 +73,101 @@ def is_function(value: object) -> bool:
 def traits_of(layer: Any) -> Traits | None:
     """None if the module or function is not an activation."""
     if is_ours(layer):
-        name = getattr(getattr(layer, "definition", None), "name", None)
-        is_fixed = name in _FIXED + _LIMITING and not layer.extra_repr()
-        return Traits(Formula(str(name)) if is_fixed else None, limiting=name in _LIMITING)
+        return Traits(getattr(getattr(layer, "definition", None), "name", None) in _LIMITING)
     if isinstance(layer, WrittenOut):
-        return Traits(layer.formula, exact=True, composite=True)
+        return Traits()
     if not isinstance(layer, nn.Module):
-        return _probed(layer, layer, is_function(layer))
+        return _probed(layer, layer)
     home = type(layer).__module__
     if home.startswith("torch.") and home not in _LIBRARIES:
         return None
     # One that is built of others, as x * self.sigmoid(x) is, counts as a whole.
     if not all(map(_is_small, layer.parameters())) or not all(map(traits_of, layer.children())):
         return None
-    modes = [as_function(layer, training, _ANY_VALUE) for training in (False, True)]
+    traits = _probed(*(as_function(layer, training, _ANY_VALUE) for training in (False, True)))
     if not (layer.state_dict() or list(layer.children())):
-        return _probed(modes[0], modes[1], home in _LIBRARIES)
-    traits = _probed(modes[0], modes[1], False)
+        return traits
     if _NAMED_LIKE_ONE.search(type(layer).__name__):
-        return (traits or Traits())._replace(formula=None, limiting=False)
+        return (traits or Traits())._replace(limiting=False)
     # A learnable tanh stands in for a norm layer, and a bounded staircase is a quantiser.
     return traits if traits and not (traits.limiting and layer.state_dict()) else None
 
 
-def examined(layer: Any, traits: Traits) -> Traits:
-    """With whether `fuse` can run a module that no formula is known to equal."""
-    if traits.exact or is_ours(layer) or not isinstance(layer, nn.Module):
-        return traits
-    if isinstance(layer, Fused):
-        return traits._replace(traced=True, composite=False)
-    try:
-        findings = examine(layer)
-    except CannotFuse:
-        return traits
-    return traits._replace(traced=not findings.inplace, composite=findings.operators > 1)
-
-
-def traced_formula(layer: nn.Module) -> Formula | None:
-    """The one of the catalogue that its code spells out, if that has no parameters."""
-    try:
-        findings = examine(layer)
-    except CannotFuse:
-        return None
-    if findings.built_in not in ENTRIES or findings.arguments is None:
+def formula_of(layer: Any) -> Formula | None:
+    """The one of the catalogue that a module or function computes now, if that has no parameters."""
+    if isinstance(layer, WrittenOut):
+        return layer.formula
+    if is_ours(layer):
+        name = getattr(getattr(layer, "definition", None), "name", None)
+        is_bare = name in ENTRIES and not (layer.extra_repr() or layer.state_dict())
+        return Formula(str(name)) if is_bare else None
+    findings = _findings(layer)
+    if findings is None or findings.built_in not in ENTRIES or findings.arguments is None:
         return None
     formula = Formula(findings.built_in, tuple(findings.arguments.items()))
     return None if formula.module().state_dict() else formula
 
 
+def known_formula(layer: Any) -> Formula | None:
+    """Its formula, if nothing but a change of `settings_of` it could make that another."""
+    is_known = _is_a_librarys(layer) if isinstance(layer, nn.Module) else callable(layer)
+    return formula_of(layer) if is_known else None
+
+
+def operators_in(layer: Any) -> int:
+    """How many of PyTorch's it runs on tensors of the input's size. 0 if that is not known."""
+    findings = None if is_ours(layer) or isinstance(layer, WrittenOut) else _findings(layer)
+    return findings.operators if findings else 0
+
+
+def works_in_place(layer: Any) -> bool:
+    return (traits_of(layer) or Traits()).inplace
+
+
+def settings_of(layer: nn.Module) -> tuple[tuple[str, Any], ...]:
+    """Its own public attributes, which could change what it computes."""
+    common = {*vars(nn.Module()), "forward"}
+    return tuple(
+        (n, v) for n, v in vars(layer).items() if n not in common and not n.startswith("_")
+    )
+
+
+def _is_a_librarys(layer: nn.Module) -> bool:
+    is_bare = not (layer.state_dict() or list(layer.children()))
+    return is_bare and own_class(type(layer)).__module__ in _LIBRARIES
+
+
+class _Called(nn.Module):
+    def __init__(self, function: Any) -> None:
+        super().__init__()
+        self.forward_of = function
+
+    def forward(self, x: Tensor) -> Any:
+        return self.forward_of(x)
+
+
+# For a model has the same few in every block. By their code, and the text of their settings.
+_examined: dict[tuple[Any, str], Findings | None] = {}
+
+
+def _findings(layer: Any) -> Findings | None:
+    key = None
+    if is_function(layer):
+        key = getattr(layer, "func", layer), repr(getattr(layer, "keywords", {}))
+    elif isinstance(layer, nn.Module) and _is_a_librarys(layer) and not has_another_forward(layer):
+        key = own_class(type(layer)).forward, repr((type(layer), settings_of(layer)))
+    if key is not None and key in _examined:
+        return _examined[key]
+    try:
+        findings = examine(layer if isinstance(layer, nn.Module) else _Called(layer))
+    except CannotFuse:
+        findings = None
+    return findings if key is None else _examined.setdefault(key, findings)
+
+
 def has_settings(layer: nn.Module) -> bool:
     """Whether it has attributes or submodules of its own, which could change what it computes."""
-    own = {name for name in vars(layer).keys() - vars(nn.Module()) if not name.startswith("_")}
-    return bool(own - {"forward"} or layer.state_dict() or list(layer.children()))
+    return bool(settings_of(layer) or layer.state_dict() or list(layer.children()))
 
 
 def as_function(
@@ -150,12 +181,12 @@ def as_function(
         return lambda x: layer(x)
     typical = partial(_typical, if_unknown=if_unknown)
     with torch.inference_mode(False):
-        twin = numeric_copy(layer, typical).train(training)
+        twin = twin_of(layer, typical).train(training)
 
     @cache
     def at_full_width() -> tuple[nn.Module, tuple[int, ...]]:
         shape = examine(layer).shape  # It raises unless the layer is elementwise.
-        wide = numeric_copy(layer, lambda state: typical(state).expand(state.shape).clone())
+        wide = twin_of(layer, lambda state: typical(state).expand(state.shape).clone())
         return wide.train(training), shape[1:]
 
     def function(x: Tensor) -> Tensor:
@@ -195,18 +226,11 @@ def _points() -> Tensor:
     return torch.cat([near, far, -far]).view(2, -1)
 
 
-@cache
-def _values(formula: Formula) -> Tensor:
-    with use_backend("reference"):
-        values: Tensor = formula.module()(_points())
-    return values
-
-
 def _agree(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and torch.allclose(a, b, rtol=1e-8, atol=1e-8, equal_nan=True)
 
 
-def _probed(f: Callable[[Tensor], Tensor], in_training: Any, known: bool) -> Traits | None:
+def _probed(f: Callable[[Tensor], Tensor], in_training: Any) -> Traits | None:
     with quietly(), torch.inference_mode(False), torch.enable_grad():
         points = _points()
         x = points.clone().requires_grad_().clone()
@@ -218,28 +242,12 @@ def _probed(f: Callable[[Tensor], Tensor], in_training: Any, known: bool) -> Tra
             elementwise = y.shape == x.shape and _agree(f(points[:1, 5:90].clone()), y[:1, 5:90])
             if linear or not elementwise:
                 return None
-            trained = in_training(leaf := points.clone().requires_grad_().clone())
-            candidates = [
-                *map(Formula, _FIXED + _LIMITING),
-                Formula("leaky_relu", (("slope", -at(-1.0)),)),
-                *(Formula(name, (("alpha", -at(-1e30)),)) for name in ("elu", "celu")),
-            ]
+            in_training(points.clone().requires_grad_().clone())
             limiting = max(abs(at(1e4)), abs(at(-1e4))) < 2 or bool((y[0, 60:] > 0).all())
         except Exception:  # Any module may come here, and most take other input.
             return None
-        formula = next((each for each in candidates if _computes(each, y)), None)
-        before = [node for node, _ in trained.grad_fn.next_functions] if trained.grad_fn else []
-        composite = any(node not in (leaf.grad_fn, None) for node in before)
-        exact = known and formula is not None and _agree(trained, y)
-        return Traits(formula, exact, limiting, composite, inplace=not _agree(x, points))
+        return Traits(limiting, inplace=not _agree(x, points))
 
 
 def _value_at(f: Callable[[Tensor], Tensor], x: float) -> float:
     return float(f(torch.full((1, 1), x, dtype=torch.float64)))
-
-
-def _computes(formula: Formula, y: Tensor) -> bool:
-    try:
-        return _agree(y, _values(formula))
-    except ValueError:  # an argument out of the formula's range
-        return False

@@ -6,17 +6,18 @@ from torch import nn
 
 from fourier_act.config.selection import Selection, select
 from fourier_act.contract.arguments import checked_flag
-from fourier_act.integrations.fusion.methods import fusions_of, set_fusions
+from fourier_act.fuser import Fused
+from fourier_act.integrations.methods.patched import requests_of, set_requests
 from fourier_act.integrations.patching.building import Wanted
 from fourier_act.integrations.patching.choice import Choice, Patterns
-from fourier_act.integrations.patching.fusing import fuse_mlps
+from fourier_act.integrations.patching.plain import fuse_mlps
 from fourier_act.integrations.patching.replacing import replace_activations
 from fourier_act.integrations.patching.report import PatchReport
 from fourier_act.integrations.saving.places import BUILT
-from fourier_act.modules.fuse import Fused
 from fourier_act.modules.lookup import GLU_VARIANTS
 from fourier_act.modules.parameters import is_ours
 from fourier_act.modules.start import REMEMBERED
+from fourier_act.modules.twins import twin_of
 
 
 def patch(
@@ -25,7 +26,7 @@ def patch(
     share: bool = True,
     *,
     residual: bool = False,
-    recompute: bool = False,
+    recompute: bool | None = None,
     targets: Patterns = None,
     exclude: Patterns = None,
     dry_run: bool = False,
@@ -40,7 +41,8 @@ def patch(
             names, and per-channel curves, always give each block its own.
         residual: With "fourier", keeps each activation and adds a series that starts at zero, so
             that the model's outputs do not change.
-        recompute: Whether the fused MLPs keep only their input for backward.
+        recompute: Whether the fused MLPs keep only their input for backward. By default they do
+            if an earlier patch has asked for it.
         targets: Path globs or classes. Only what they match is patched, and an activation that
             they match by itself is patched whatever it is for.
         exclude: Path globs or classes, of activations or of modules around them, to leave alone.
@@ -50,7 +52,9 @@ def patch(
     """
     _check_model(model)
     share, residual = checked_flag("share", share), checked_flag("residual", residual)
-    recompute, dry_run = checked_flag("recompute", recompute), checked_flag("dry_run", dry_run)
+    recompute = None if recompute is None else checked_flag("recompute", recompute)
+    if checked_flag("dry_run", dry_run):
+        model = _stand_in(model, activation)
     choice = Choice(model, targets, exclude)
     if keys and (activation is None or isinstance(activation, nn.Module)):
         raise ValueError(f"{', '.join(keys)} can only be given with the name of an activation")
@@ -58,8 +62,17 @@ def patch(
     if residual and (not isinstance(wanted, Selection) or wanted.name != "fourier"):
         raise ValueError(f'residual=True needs the activation "fourier", got {activation!r}')
     if wanted is None:
-        return fuse_mlps(choice, recompute, dry_run)
+        return fuse_mlps(choice, recompute)
     return replace_activations(choice, wanted, share, residual, recompute, dry_run)
+
+
+def _stand_in(model: nn.Module, given: object) -> nn.Module:
+    """A twin for a dry run to patch. It has the model's own weights and activations of ours."""
+
+    def is_shared(module: nn.Module) -> bool:
+        return is_ours(module) or module is given
+
+    return twin_of(model, keeps_hooks=True, keeps_patches=True, is_shared=is_shared)
 
 
 def _wanted(activation: object, keys: dict[str, Any]) -> Wanted:
@@ -79,15 +92,14 @@ def unpatch(model: nn.Module) -> None:
     """Undo a patch that named no activation: each module runs its own code again."""
     _check_model(model)
     for path, module in model.named_modules():
-        fusions = fusions_of(module).values()
-        if BUILT in vars(module) or any(getattr(each, "replaced_calls", ()) for each in fusions):
+        if BUILT in vars(module) or any(each.calls for each in requests_of(module).values()):
             raise ValueError(
                 f"unpatch cannot bring back the activations that were replaced in "
                 f"{path or type(model).__name__}: build or load the model again"
             )
     for module in model.modules():
-        if fusions_of(module):
-            set_fusions(module, {})
+        if requests_of(module):
+            set_requests(module, {})
         if not (is_ours(module) or isinstance(module, Fused)):
             vars(module).pop(REMEMBERED, None)
 

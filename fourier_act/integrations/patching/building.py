@@ -11,7 +11,7 @@ from fourier_act.config.selection import Selection
 from fourier_act.integrations.inspection.residuals import as_module, is_residual, owner_of_state
 from fourier_act.integrations.inspection.roles import Role
 from fourier_act.integrations.inspection.sites import Site, placement
-from fourier_act.integrations.inspection.traits import has_settings, traced_formula
+from fourier_act.integrations.inspection.traits import formula_of, has_settings, known_formula
 from fourier_act.integrations.patching.starts import continued, fresh
 from fourier_act.modules import bases
 from fourier_act.modules.base import same_values
@@ -131,10 +131,10 @@ def _base_of(site: Site, name: str | None) -> nn.Module:
         device, dtype = placement(site.modules)
         named = bases.build(name, device=device, dtype=dtype)
         return old if repr(named) == repr(old) else named
-    formula = site.traits.formula if site.traits.exact else None
+    formula = None if is_residual(site.layer) else known_formula(site.layer)
     # A class with no settings or state is nothing but its formula.
-    if site.traits.formula and not (formula or is_ours(old) or has_settings(old)):
-        formula = traced_formula(old)
+    if not (formula or is_residual(site.layer) or is_ours(old) or has_settings(old)):
+        formula = formula_of(old)
     return formula.module() if formula else old
 
 

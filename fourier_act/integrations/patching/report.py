@@ -4,18 +4,21 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
-from fourier_act.integrations.fusion.planning import Home
-from fourier_act.integrations.fusion.shapes import find
 from fourier_act.integrations.inspection.projections import is_linear_convolution
 from fourier_act.integrations.inspection.residuals import is_residual
+from fourier_act.integrations.inspection.sites import Site, path_of
 from fourier_act.integrations.inspection.traits import name_of
+from fourier_act.integrations.methods.planning import Treatment
+from fourier_act.integrations.methods.reading import find
+from fourier_act.modules.layers import is_fusable
 from fourier_act.modules.parameters import is_ours
-from fourier_act.modules.projections import weight_and_bias
+from fourier_act.modules.projections import Projection, projection_of
+from fourier_act.modules.recompute import can_replay
 
 HOOKED = "it has hooks, which a replacement would not run"
-OVERWRITTEN = "the model overwrites its input, which a kernel needs for backward"
 
 
 class Finding(NamedTuple):
@@ -26,15 +29,19 @@ class Finding(NamedTuple):
 
 @dataclass(repr=False)
 class PatchReport:
-    """Each activation of the model is in one of the two lists. Print it for a summary."""
+    """Each activation of the model is in one of the two lists. Print it for a summary.
+
+    After a patch that named no activation, `replaced` holds those that it fused. They stay in place.
+    """
 
     replaced: list[Finding] = field(default_factory=list)
     left: list[Finding] = field(default_factory=list)
+    verb: str = "Replaced"
 
     def __repr__(self) -> str:
         return "\n".join(
             [
-                f"Replaced {len(self.replaced)}:" if self.replaced else "Replaced nothing.",
+                f"{self.verb} {len(self.replaced)}:" if self.replaced else f"{self.verb} nothing.",
                 *_lines(self.replaced, " -> "),
                 *([f"Left {len(self.left)}:"] if self.left else []),
                 *_lines(self.left, ", because "),
@@ -49,9 +56,18 @@ def _lines(entries: list[Finding], joint: str) -> list[str]:
         pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", entry.path)
         groups.setdefault(entry._replace(path=pattern), []).append(entry.path)
     return [
-        f"  {paths[0] if len(paths) == 1 else f'{pattern} ({len(paths)})'}: {found}{joint}{outcome}"
+        f"  {paths[0] or 'the model' if len(paths) == 1 else f'{pattern} ({len(paths)})'}: {found}{joint}{outcome}"
         for (pattern, found, outcome), paths in groups.items()
     ]
+
+
+def finding(site: Site, outcome: str) -> Finding:
+    """A function call that stays one has no path of its own, so it gets that of its module."""
+    if site.inline and not hasattr(site.owner, site.name):
+        return Finding(
+            path_of(site.lineage), f"its call {site.name} of {label(site.layer)}", outcome
+        )
+    return Finding(site.path, label(site.layer), outcome)
 
 
 def nothing_to_patch(model: nn.Module, report: PatchReport) -> ValueError:
@@ -65,23 +81,44 @@ def nothing_to_patch(model: nn.Module, report: PatchReport) -> ValueError:
     return ValueError(message)
 
 
-def fusion_note(home: Home | None) -> str:
-    if home is None:
-        return ""
-    module, mlp, is_block = home
-    if not is_block:
-        return f", rebuilt in backward for {mlp.last[-1]}"
-    if not mlp.last:
+def treatment_note(treatment: Treatment) -> str:
+    if (block := treatment.block) is None:
+        return treatment.rebuilt_for and f", rebuilt in backward for {treatment.rebuilt_for}"
+    if not block.last:
         return ", in a fused gate"
-    if mlp.recompute:
+    if block.recompute and not _obstacle_to_recompute(treatment):
         return ", in a fused MLP that keeps only its input"
-    last = find(module, mlp.last)
-    is_owned = (
-        weight_and_bias(getattr(last, "base_layer", last))
-        or type(last) is mlp.linear_class
-        or is_linear_convolution(last)
+    is_called = _as_projection(find(treatment.module, block.last)).called is not None
+    return ", in a fused MLP" + (
+        f" whose {block.last[-1]} keeps its own input" if is_called else ""
     )
-    return ", in a fused MLP" + ("" if is_owned else f" whose {mlp.last[-1]} keeps its own input")
+
+
+def recompute_note(treatment: Treatment) -> str:
+    obstacle = _obstacle_to_recompute(treatment)
+    return obstacle and f"; recompute does not apply, as {obstacle}"
+
+
+def _obstacle_to_recompute(treatment: Treatment) -> str:
+    if (block := treatment.block) is None:
+        return treatment.no_block or "it is in no block"
+    if not (block.first and block.last):
+        return "the method that has its block does not call a Linear on both sides of it"
+    for path in filter(None, (block.first, block.up, block.last)):
+        if not can_replay(_as_projection(find(treatment.module, path))):
+            return f"{path[-1]} cannot be called a second time"
+    activation = find(treatment.module, block.place) if block.activation == block.place else None
+    if not (treatment.equivalent or is_fusable(activation) or can_replay(activation)):
+        return "the activation cannot be called a second time"
+    return ""
+
+
+def _as_projection(layer: nn.Module) -> Projection:
+    """For an input in the dtype of its weight."""
+    if is_linear_convolution(layer):
+        return Projection((layer.weight, layer.bias))
+    weight = next((each for each in layer.parameters() if each.is_floating_point()), None)
+    return projection_of(layer, torch.empty(0, dtype=None if weight is None else weight.dtype))
 
 
 def label(layer: Any) -> str:

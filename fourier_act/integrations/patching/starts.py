@@ -13,7 +13,7 @@ from fourier_act.catalogue import CATALOGUE
 from fourier_act.contract.op import SCALED_BOUND
 from fourier_act.integrations.inspection.copies import quietly
 from fourier_act.integrations.inspection.sites import Site, placement
-from fourier_act.integrations.inspection.traits import as_function
+from fourier_act.integrations.inspection.traits import as_function, formula_of
 from fourier_act.integrations.saving.recipes import recipe_of
 from fourier_act.modules import lookup
 from fourier_act.modules.base import Activation
@@ -53,8 +53,9 @@ def fresh(
     kind, options = lookup.ENTRIES[name].module, _with_channels(options, channels)
     if _START[name] in arguments or "base" in arguments:
         return kind(**options), ""
-    formula, _ = Counter(site.traits.formula for site in sites).most_common(1)[0]
-    alike = [site.layer for site in sites if site.traits.formula == formula]
+    formulas = {site: formula_of(site.layer) for site in sites}
+    formula, _ = Counter(formulas.values()).most_common(1)[0]
+    alike = [site.layer for site in sites if formulas[site] == formula]
     curve = _mean_curve(alike[:1] if formula else alike)
     if formula and not formula.arguments and (name == "fourier" or formula.name in TARGETS):
         new = kind(**{**options, _START[name]: formula.name})

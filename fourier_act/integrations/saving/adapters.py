@@ -18,9 +18,9 @@ from fourier_act.integrations.inspection.sites import Site, install, placement, 
 from fourier_act.integrations.inspection.tracing import attributes
 from fourier_act.integrations.saving.places import (
     BUILT,
-    Replacement,
     new_activations,
     places_in,
+    replace,
     without_adapters,
 )
 from fourier_act.integrations.saving.recipes import CUSTOM, build, recipe_of, recipes_for
@@ -241,7 +241,7 @@ def apply_record(model: Any, recipes: list[dict[str, Any]], source: str) -> None
             if has_adapters(model):
                 raise ValueError(f"{source} was trained on another curve than the model's adapters")
             module.load_state_dict(state)
-    Replacement(base, modules).apply()
+    replace(base, modules)
     watch_configs(base)
 
 

@@ -5,11 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from fourier_act.integrations.fusion.analysis import Request
-from fourier_act.integrations.fusion.planning import FusionPlan
 from fourier_act.integrations.inspection.sites import WRAPPED, Site, install, leave_fast_paths
 from fourier_act.integrations.inspection.tracing import attributes
 from fourier_act.integrations.inspection.traits import Traits, traits_of
+from fourier_act.integrations.methods.planning import Treatment, treat
 from fourier_act.integrations.saving.wrapping import extend_libraries
 from fourier_act.modules.parameters import is_adapted, is_ours
 
@@ -17,27 +16,29 @@ from fourier_act.modules.parameters import is_adapted, is_ours
 BUILT = "_built_activations"
 
 
-class Replacement:
-    """New activations for some sites, and the fusions around them. `apply` puts them in."""
+def replace(
+    model: nn.Module, modules: dict[Site, nn.Module], recompute: bool | None = None
+) -> dict[Site, Treatment]:
+    """Puts new activations into these sites, and notes for saving what was there."""
+    for site, module in modules.items():
+        note_replaced(site.owner, site.name, None if module is site.layer else site.layer)
+    return put_in(model, modules, recompute)
 
-    def __init__(
-        self, model: nn.Module, modules: dict[Site, nn.Module], recompute: bool = False
-    ) -> None:
-        self.model, self.modules = model, modules
-        self.plan = FusionPlan(
-            {
-                site: Request(module, traits_of(module) or Traits(), recompute)
-                for site, module in modules.items()
-            }
+
+def put_in(
+    model: nn.Module, modules: dict[Site, nn.Module], recompute: bool | None
+) -> dict[Site, Treatment]:
+    """Installs the activations, and patches the methods around them."""
+    now = {}
+    for site, module in modules.items():
+        if module is not site.layer:
+            install(site.owner, site.name, module)
+        now[site] = Site(
+            site.lineage, site.name, module, traits_of(module) or Traits(), site.inline
         )
-
-    def apply(self) -> None:
-        for site, module in self.modules.items():
-            note_replaced(site.owner, site.name, None if module is site.layer else site.layer)
-            if module is not site.layer:
-                install(site.owner, site.name, module)
-        leave_fast_paths(self.model, {site.owner for site in self.modules})
-        self.plan.apply()
+    leave_fast_paths(model, {site.owner for site in modules})
+    treatments = treat(model, list(now.values()), recompute)
+    return {site: treatments[now[site]] for site in modules}
 
 
 class _Built(dict[str, str]):

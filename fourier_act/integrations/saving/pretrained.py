@@ -13,7 +13,7 @@ from fourier_act.integrations.inspection.copies import quietly
 from fourier_act.integrations.inspection.residuals import Sharing
 from fourier_act.integrations.inspection.sites import Site, install, placement, site_at
 from fourier_act.integrations.inspection.traits import traits_of
-from fourier_act.integrations.saving.places import Replacement
+from fourier_act.integrations.saving.places import replace
 from fourier_act.integrations.saving.recipes import build
 from fourier_act.integrations.saving.record import WEIGHTS, root_of, take_records, watch_configs
 from fourier_act.modules.base import same_values
@@ -94,7 +94,7 @@ def _reserve(model: Any, root: str, record: dict[str, Any]) -> list[Group]:
     with quietly():
         built = [(build(recipe, sites[0].layer), sites) for recipe, sites in groups]
     modules = {site: module for module, sites in built for site in sites}
-    Replacement(model, modules).apply()
+    replace(model, modules)
     for site, module in modules.items():
         install(site.owner, site.name, _Receiver(module.state_dict()))
     return groups

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import nn
 
+from fourier_act.fuser import original_of
 from fourier_act.integrations.inspection.residuals import as_module, is_residual, owner_of_state
-from fourier_act.integrations.inspection.traits import traits_of
+from fourier_act.integrations.inspection.traits import known_formula
 from fourier_act.modules.elementwise import Elementwise
 from fourier_act.modules.fourier import FourierActivation
-from fourier_act.modules.fuse import original_of
 from fourier_act.modules.lookup import ENTRIES
 from fourier_act.modules.start import REMEMBERED
 from fourier_act.ops.distributed import is_fsdp_unit
@@ -38,9 +38,8 @@ def recipe_of(module: Any) -> dict[str, Any]:
     kind = next(each for each in type(module).__mro__ if not is_fsdp_unit(each))
     name = next((name for name, entry in ENTRIES.items() if entry.module is kind), None)
     if name is None:
-        traits = traits_of(module)
-        if traits and traits.formula and traits.exact:
-            return recipe_of(traits.formula.module())
+        if formula := known_formula(module):
+            return recipe_of(formula.module())
         return {"name": CUSTOM, "class": kind.__qualname__}
     values = dict(vars(module))
     if isinstance(module, FourierActivation):

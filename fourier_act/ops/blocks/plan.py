@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fourier_act.backends import Backend
-from fourier_act.backends.fused import Fused
+from fourier_act.backends.kernel_backend import KernelBackend
 from fourier_act.contract.checks import check_floating, check_operands
 from fourier_act.contract.formulas import needs_seed
 from fourier_act.contract.op import COMPUTE_DTYPE, Op, Wanted, advanced
@@ -37,7 +37,7 @@ class Tile(NamedTuple):
     padding: int  # rows that are added for oneDNN, and dropped from each result
 
 
-class Call(NamedTuple):
+class BlockCall(NamedTuple):
     """What a caller asks of a block, apart from its tensors."""
 
     op: Op
@@ -51,7 +51,7 @@ class Call(NamedTuple):
 class Plan:
     """Of last(dropout(f(first(x); table) * up)), where `up` is given or is a projection of x."""
 
-    call: Call
+    call: BlockCall
     backend: Backend
     add: Add
     first: Product | None
@@ -96,7 +96,7 @@ def check_input(x: Tensor, weight: Tensor) -> None:
         raise ValueError(f"x must be on the block's device, {weight.device}, got {x.device}")
 
 
-def make_plan(backend: Backend, call: Call, tensors: Tensors, may_tile: bool = True) -> Plan:
+def make_plan(backend: Backend, call: BlockCall, tensors: Tensors, may_tile: bool = True) -> Plan:
     """It checks the call too. The tensors have the dtypes that they are multiplied in."""
     x, table, needs = tensors[X], tensors[TABLE], call.needs or (False,) * len(tensors)
     takes_onednn = onednn.suits(x, tensors[WEIGHTS])
@@ -112,8 +112,8 @@ def make_plan(backend: Backend, call: Call, tensors: Tensors, may_tile: bool = T
     spans = _spans(rows, size or rows, takes_onednn) if may_tile and rows else [(0, rows)]
     tiles = [_tile(op, *span, values, takes_onednn) for span in spans]
     # A tracer or a selective checkpoint may hold on to a product's result.
-    add: Add = Tensor.addmm_ if isinstance(backend, Fused) else torch.addmm
-    if isinstance(backend, Fused) and first and len(tiles) == 1:
+    add: Add = Tensor.addmm_ if isinstance(backend, KernelBackend) else torch.addmm
+    if isinstance(backend, KernelBackend) and first and len(tiles) == 1:
         dense = torch.empty(tiles[0].stop + tiles[0].padding, width, device="meta")
         backend = backend.planned_for(op, dense, table, dense if up else None)
 

@@ -16,7 +16,7 @@ from fourier_act.contract.private import saved_tensor_hooks
 from fourier_act.ops import compiled, dispatch
 from fourier_act.ops.blocks import function, onednn, passes, sealed
 from fourier_act.ops.blocks.autocast import is_autocast, product_dtype
-from fourier_act.ops.blocks.plan import Call, Form, Plan, make_plan
+from fourier_act.ops.blocks.plan import BlockCall, Form, Plan, make_plan
 from fourier_act.ops.blocks.products import SEED, TABLE, UP, WEIGHTS, Tensors, X
 from fourier_act.ops.dispatch import PLAIN, in_memory
 from fourier_act.ops.registered import Registered
@@ -55,7 +55,7 @@ def block(op: Op, form: Form, tensors: list[Any], recompute: bool = False) -> Te
     if plan is None:
         check_floating("x", x)
         backend = dispatch.for_forward(requested.name, op, x, table, up)
-        plan = make_plan(backend, Call(*call), tensors)
+        plan = make_plan(backend, BlockCall(*call), tensors)
         if kind:
             known.remember(kind, plan)
     return _run(plan, tensors)
@@ -69,7 +69,7 @@ def _when_compiled(
     x = tensors[X]
     hidden = x.numel() if form[0] is None else x.numel() // x.shape[-1] * tensors[WEIGHTS].shape[0]
     backend = compiled.backend_for(name, op, hidden, x, tensors[TABLE], tensors[UP], in_block=True)
-    call = Call(op, form, _needs(tensors), recompute, is_hooked=False)
+    call = BlockCall(op, form, _needs(tensors), recompute, is_hooked=False)
     plan = make_plan(backend, call, tensors, may_tile=False)
     plan.is_sealed = recompute and plan.last is not None and isinstance(backend, Registered)
     return _run(plan, tensors)

@@ -14,7 +14,7 @@ from fourier_act.contract.op import COMPUTE_DTYPE
 from fourier_act.ops import registered
 from fourier_act.ops.blocks import passes
 from fourier_act.ops.blocks.autocast import without_autocast
-from fourier_act.ops.blocks.plan import Call, Form, Plan, make_plan, products_of
+from fourier_act.ops.blocks.plan import BlockCall, Form, Plan, make_plan, products_of
 from fourier_act.ops.blocks.products import TABLE, Tensors, X
 
 # A block's tensors and its form, as an operator's schema has them.
@@ -56,7 +56,7 @@ def _plan(
 ) -> Plan:
     """Each tile goes by way of the registered operators, which check it."""
     name, op = registered.unpack(settings)
-    call = Call(op, decoded(counts, terms), tuple(needs), recompute=True, is_hooked=False)
+    call = BlockCall(op, decoded(counts, terms), tuple(needs), recompute=True, is_hooked=False)
     return make_plan(registered.Registered(name), call, tensors)
 
 
