@@ -11,7 +11,7 @@ from bench.finetune.tasks import Task
 
 HEAD, BIASES, LORA = "head alone", "biases", "LoRA"
 SHARED, PER_BLOCK, PER_CHANNEL = "shared curve", "curve per block", "curve per channel"
-LORA_AND_CURVE = "LoRA and a curve per block"
+LORA_AND_CURVE, LORA_AND_SHARED = "LoRA and a curve per block", "LoRA and a shared curve"
 ARMS = (HEAD, SHARED, PER_BLOCK, PER_CHANNEL, BIASES, LORA, LORA_AND_CURVE)
 # With rank 1, LoRA trains about as many numbers as the biases or a curve per channel.
 RANK = 1
@@ -20,6 +20,7 @@ CURVES: dict[str, dict[str, Any]] = {
     PER_BLOCK: {"share": False},
     PER_CHANNEL: {"share": False, "fourier_per_channel": True},
     LORA_AND_CURVE: {"share": False},
+    LORA_AND_SHARED: {"share": True},
 }
 
 
@@ -52,7 +53,7 @@ def adapted(
     groups = {}
     if arm == BIASES:
         groups["biases"] = [p for name, p in encoder.named_parameters() if name.endswith(".bias")]
-    if arm in (LORA, LORA_AND_CURVE):
+    if arm in (LORA, LORA_AND_CURVE, LORA_AND_SHARED):
         config = peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules=task.projections)
         peft.inject_adapter_in_model(config, encoder)
         groups["LoRA"] = [p for name, p in encoder.named_parameters() if ".lora_" in name]

@@ -79,8 +79,12 @@ def _fitted(task: Task, run: Run) -> Classifier:
 
 
 def train(task: Task, run: Run) -> dict[str, float]:
-    """The held-out loss, and the accuracy in percent."""
-    inputs, labels = _examples(task, run, run.scored_on)
-    logits = _outputs(_fitted(task, run), inputs)
+    held_out = _examples(task, run, run.scored_on)
+    return scores(_fitted(task, run), held_out)
+
+
+def scores(model: nn.Module, examples: Split) -> dict[str, float]:
+    """The loss, and the accuracy in percent."""
+    logits, labels = _outputs(model, examples.inputs), examples.labels
     correct = int((logits.argmax(-1) == labels).sum())
     return {"loss": float(F.cross_entropy(logits, labels)), "accuracy": 100 * correct / len(labels)}
