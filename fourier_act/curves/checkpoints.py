@@ -1,7 +1,7 @@
 """Curves in state dicts: ours (coefficients, omega) and the method's author's (a0, a, b, kvec)."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +27,8 @@ RESIDUAL = "residual_coefficients"
 AXIS = "channel_axis"  # in a state dict's metadata
 # With these entries, the author's variants weight the harmonics or add a term.
 _VARIANTS = ("route_logits", "phi", "phase_eps", "kfact_inv")
+_AUTHORS = ("a0", "a", "b", "_a", "_b", "w", "kvec", "progress", *_VARIANTS)
+_ENTRIES = ("coefficients", RESIDUAL, "omega", *_AUTHORS)
 
 
 def take_author_curve(
@@ -88,8 +90,18 @@ def _anneal_rate(checkpoint: object) -> float | None:
     return 0.0 if config.get("anneal_harmonics") is False else None
 
 
-def find_curves(checkpoint: object, name: str | None) -> dict[str, Curve]:
-    """The different curves at any depth of a checkpoint, each under its first module's name."""
+def may_be_a_curves(key: str) -> bool:
+    """Whether `find_curves` may need this entry of a state dict."""
+    return key.rpartition(".")[2] in _ENTRIES
+
+
+def find_curves(
+    checkpoint: object, name: str | None, completed: Callable[[str, Curve], Curve]
+) -> dict[str, Curve]:
+    """The different curves at any depth of a checkpoint, each under its first module's name.
+
+    `completed` adds to a module's curve what is known of it from elsewhere.
+    """
     check_extent(checkpoint, _entries)
     states: dict[str, dict[str, Tensor]] = defaultdict(dict)
     modules = {}  # in order, and each once
@@ -107,9 +119,9 @@ def find_curves(checkpoint: object, name: str | None) -> dict[str, Curve]:
     axes = dict(_axes(checkpoint, ""))
     for module in chosen:
         curve = _curve_under(states[module], modules[module], _anneal_rate(checkpoint))
-        curve = replace(curve, axis=checked_integer(AXIS, axes.get(module, -1)))
+        curve = completed(module, replace(curve, axis=checked_integer(AXIS, axes.get(module, -1))))
         values = curve.coefficients
-        identity = (curve.omega, values.shape, values.tobytes(), curve.axis, curve.base)
+        identity = (curve.omega, values.shape, values.tobytes(), curve.axis, repr(curve.base))
         different.setdefault(identity, (module, curve))
     return dict(different.values())
 

@@ -1,4 +1,4 @@
-"""Curve files: JSON with the keys K, w, a0, a and b. PyTorch checkpoints are read too.
+"""Curve files: JSON with the keys K, w, a0, a and b. Checkpoints are read too.
 
 A residual curve has them one level down, beside its base, where no reader of a plain series looks.
 """
@@ -7,6 +7,7 @@ import json
 import pickle
 import zipfile
 from dataclasses import replace
+from functools import partial
 from io import BufferedReader
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,11 @@ import torch
 
 from fourier_act.atomic import FilePath, write_atomically
 from fourier_act.contract.arguments import checked_integer
-from fourier_act.curves.checkpoints import find_curves
+from fourier_act.curves import folders
+from fourier_act.curves.checkpoints import find_curves, may_be_a_curves
 from fourier_act.curves.curve import Base, Curve, checked_omega, join, single_number
 from fourier_act.curves.limits import MAX_BYTES, MEBIBYTE, brief, parse_json, read_at_most
+from fourier_act.curves.safetensors import is_safetensors, read_entries
 
 _KEYS = ("K", "w", "a0", "a", "b")
 # What the five keys cannot say goes under one of our own, which no other writer's can clash with.
@@ -41,19 +44,31 @@ def read_curve(path: FilePath, name: str | None = None) -> Curve:
 
 
 def read_curves(path: FilePath, name: str | None = None) -> dict[str, Curve]:
-    """The different curves in a file, by the names of their modules."""
-    with Path(path).open("rb") as file:
-        try:
-            if file.peek().startswith((_ARCHIVE, *_OLD_FORMAT)):
-                return find_curves(_read_checkpoint(file), name)
-            if name is not None:
-                raise ValueError("name= chooses a module of a checkpoint, and this is not one")
-            return {"": _from_json(read_at_most(file))}
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"cannot load a curve from {path}: {error}") from error
+    """The different curves in a file or a saved model's folder, by the names of their modules."""
+    try:
+        files = folders.weight_files(Path(path)) if Path(path).is_dir() else [Path(path)]
+        with files[0].open("rb") as file:
+            if not _is_checkpoint(file.peek()):
+                if name is not None:
+                    raise ValueError("name= chooses a module of a checkpoint, and this is not one")
+                return {"": _from_json(read_at_most(file))}
+            checkpoint = _read_checkpoint(file)
+        for shard in files[1:]:
+            with shard.open("rb") as file:
+                checkpoint = {**checkpoint, **_read_checkpoint(file)}
+        recipes = folders.recipes_beside(files[0])
+        return find_curves(checkpoint, name, partial(folders.as_recorded, recipes))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"cannot load a curve from {path}: {error}") from error
 
 
-def _read_checkpoint(file: BufferedReader) -> object:
+def _is_checkpoint(start: bytes) -> bool:
+    return is_safetensors(start) or start.startswith((_ARCHIVE, *_OLD_FORMAT))
+
+
+def _read_checkpoint(file: BufferedReader) -> Any:
+    if is_safetensors(file.peek()):
+        return read_entries(file, may_be_a_curves)
     # Of a large checkpoint, mapping reads only the tensors that are used.
     mapped = file.peek().startswith(_ARCHIVE) and _is_large(file)
     try:

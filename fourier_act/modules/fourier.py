@@ -288,11 +288,11 @@ class FourierActivation(Activation):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> AnyFourier:
-        """The curve in a JSON file or a PyTorch checkpoint.
+        """The curve in a JSON file, a checkpoint, or the folder of a saved model or adapter.
 
         `name` chooses a module, if a checkpoint holds different curves. `axis` and `dtype` default
         to those that were saved, and so does a residual curve's `base`. A checkpoint does not name
-        the base, and a JSON file names only those of the catalogue that have no parameters.
+        the base, and JSON files and folders name only those of the catalogue without parameters.
         """
         curve = read_curve(path, name)
         axis = curve.axis if axis is None else axis

@@ -44,7 +44,7 @@ def live_modules(module: nn.Module, wanted: Callable[[nn.Module], bool]) -> Iter
 
 def is_adapted(module: object) -> bool:
     """Whether it is PEFT's holder of a module and of each adapter's copy of it."""
-    return type(module).__name__ == "ModulesToSaveWrapper"
+    return type(module).__name__ in ("CurveHolder", "ModulesToSaveWrapper")
 
 
 def live_module(holder: Any) -> nn.Module:

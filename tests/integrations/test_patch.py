@@ -465,11 +465,11 @@ def test_a_patched_model_fine_tunes(name, activation):
 
 
 @pytest.mark.slow
-def test_patching_imports_no_model_library():
+def test_a_plain_patch_imports_no_model_library():
     script = """
 import sys, fourier_act as fa
 from torch import nn
-fa.patch(nn.Sequential(nn.Linear(2, 2), nn.GELU(), nn.Linear(2, 2)), "mish")
+fa.patch(nn.Sequential(nn.Linear(2, 2), nn.GELU(), nn.Linear(2, 2)))
 assert not {"transformers", "timm", "peft"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -104,6 +104,28 @@ def test_only_a_fourier_series_is_residual(activation):
         fa.patch(Bases(), activation, residual=True)
 
 
+@pytest.mark.parametrize(("share", "count"), [(True, 1), (False, 5)])
+def test_a_learned_series_goes_on_another_models_own_bases(share, count):
+    curve = as_if_trained(fa.FourierActivation(omega=0.7, base="gelu"))
+    model = copy.deepcopy(original := Bases())
+    fa.patch(model, curve, share, residual=True)
+    expected = X
+    for layer in original:
+        series = fa.functional.fourier(expected, curve.coefficients, 0.7)
+        expected = layer(expected) + (0 if isinstance(layer, nn.Linear) else series)
+    assert_close(model(X), expected)
+    assert len(series_of(model)) == count
+    assert (series_of(model)[0] is curve.coefficients) == share
+    expected = as_if_trained(model)(X)
+    assert not fa.patch(model, curve, share, residual=True).replaced
+    assert_close(model(X), expected)
+
+
+def test_a_given_series_must_have_the_places_channels():
+    with pytest.raises(ValueError, match="the curve has 3 channels, and 1 has 4"):
+        fa.patch(Bases(), fa.FourierActivation(channels=3, base="relu"), residual=True)
+
+
 def on_two_bases(**options):
     model, x = build("llama")
     model.model.layers[1].mlp.act_fn = nn.ReLU()
@@ -133,7 +155,7 @@ def test_a_folder_brings_back_the_bases_the_series_and_their_sharing(tmp_path, m
     assert len(series_of(loaded)) == (1 if kind == "shared" else 2)
 
 
-@pytest.mark.parametrize("order", ["added", "patched after", "frozen"])
+@pytest.mark.parametrize("order", ["patched first", "patched after", "frozen"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_adapter_brings_them_back_too(tmp_path, kind, order):
     def base():
@@ -145,10 +167,10 @@ def test_an_adapter_brings_them_back_too(tmp_path, kind, order):
     if order == "patched after":
         model = peft.get_peft_model(model, lora)
     fa.patch(model, "fourier", residual=True, **KINDS[kind])
+    for each in fa.activation_parameters(model) if order == "frozen" else ():
+        each.requires_grad_(False)
     if order != "patched after":
         model = peft.get_peft_model(model, lora)
-    if order == "added":
-        fa.add_to_adapter(model)
     as_if_trained(model).save_pretrained(tmp_path)
     count = 0 if order == "frozen" else 1 if kind == "shared" else 2
     loaded = fa.load_adapter(base(), tmp_path, is_trainable=True)

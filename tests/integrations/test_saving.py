@@ -181,6 +181,7 @@ def test_an_activation_that_was_swapped_by_hand_is_saved(tmp_path, make):
 def test_a_swap_by_hand_after_a_plain_patch_is_saved(tmp_path):
     model, x = patched("llama", None)
     model.model.layers[1].mlp.act_fn = fa.Mish()
+    fa.register_with_transformers()  # which a plain patch does not do
     model.save_pretrained(tmp_path)
     assert_same(type(model).from_pretrained(tmp_path), model, x)
 
@@ -424,11 +425,8 @@ def test_each_adapter_has_its_own_curve():
     assert_close(logits(model, x), expected)
 
 
-@pytest.mark.filterwarnings("ignore:Unexpected keyword arguments")
 def test_an_adapter_loads_only_onto_the_activation_that_it_was_trained_with(tmp_path):
     with_lora(patched("llama", "raf", raf_version="B")[0]).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"fourier_act\.load_adapter"):
-        peft.PeftModel.from_pretrained(build("llama")[0], tmp_path)
     for base, _ in (patched("llama"), patched("llama", "raf")):
         with pytest.raises(ValueError, match="a base model that is not patched"):
             fa.load_adapter(base, tmp_path)
@@ -475,8 +473,8 @@ def test_an_adapter_patches_the_base_model_that_it_is_loaded_onto(tmp_path, acti
     train(fa.add_to_adapter(model) if added else model, x)
     model.save_pretrained(tmp_path)
     assert_close(logits(fa.load_adapter(build("llama")[0], tmp_path), x), logits(model, x))
-    with pytest.warns(match="Unexpected"), pytest.raises(ValueError, match="load_adapter"):
-        peft.PeftModel.from_pretrained(build("llama")[0], tmp_path)
+    loaded = peft.PeftModel.from_pretrained(build("llama")[0], tmp_path)
+    assert_close(logits(loaded, x), logits(model, x))
 
 
 @pytest.mark.parametrize("part", ["", "base_model.model.model.layers"])

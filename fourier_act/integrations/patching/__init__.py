@@ -7,6 +7,7 @@ from torch import nn
 from fourier_act.config.selection import Selection, select
 from fourier_act.contract.arguments import checked_flag
 from fourier_act.integrations.fusion.methods import fusions_of, set_fusions
+from fourier_act.integrations.inspection.residuals import is_residual
 from fourier_act.integrations.patching.building import Wanted
 from fourier_act.integrations.patching.choice import Choice, Patterns
 from fourier_act.integrations.patching.fusing import fuse_mlps
@@ -39,7 +40,7 @@ def patch(
         share: Whether all blocks get one instance of fourier, raf or the given module. Other
             names, and per-channel curves, always give each block its own.
         residual: With "fourier", keeps each activation and adds a series that starts at zero, so
-            that the model's outputs do not change.
+            that the model's outputs do not change. With a residual curve, adds that one's series.
         recompute: Whether the fused MLPs keep only their input for backward.
         targets: Path globs or classes. Only what they match is patched, and an activation that
             they match by itself is patched whatever it is for.
@@ -55,8 +56,11 @@ def patch(
     if keys and (activation is None or isinstance(activation, nn.Module)):
         raise ValueError(f"{', '.join(keys)} can only be given with the name of an activation")
     wanted = None if activation is None else _wanted(activation, keys)
-    if residual and (not isinstance(wanted, Selection) or wanted.name != "fourier"):
-        raise ValueError(f'residual=True needs the activation "fourier", got {activation!r}')
+    is_fourier = isinstance(wanted, Selection) and wanted.name == "fourier"
+    if residual and not (is_fourier or is_residual(wanted)):
+        raise ValueError(
+            f'residual=True needs the activation "fourier" or a residual curve, got {activation!r}'
+        )
     if wanted is None:
         return fuse_mlps(choice, recompute, dry_run)
     return replace_activations(choice, wanted, share, residual, recompute, dry_run)

@@ -15,14 +15,15 @@ from fourier_act.integrations.inspection.traits import has_settings, traced_form
 from fourier_act.integrations.patching.starts import continued, fresh
 from fourier_act.modules import bases
 from fourier_act.modules.base import same_values
+from fourier_act.modules.fourier import FourierActivation
 from fourier_act.modules.lookup import ENTRIES, takes_channels
 from fourier_act.modules.parameters import is_ours
 
 Wanted = Selection | nn.Module
 Built = dict[Site, tuple[nn.Module, str]]  # each new activation, and a note on how it starts
 
-# For each block's copy of a given module, that module.
-_originals: "WeakKeyDictionary[nn.Module, nn.Module]" = WeakKeyDictionary()
+# For each block's copy of a given module or of its series, that module.
+_originals: "WeakKeyDictionary[object, nn.Module]" = WeakKeyDictionary()
 
 
 def build_activations(
@@ -30,6 +31,8 @@ def build_activations(
 ) -> Built:
     """For the sites that have these roles. The sites that are `left` keep what they have."""
     taken = [owner_of_state(site.layer) for site in left]
+    if residual and is_residual(wanted):
+        return _on_bases(_given_series(roles, wanted, share), None)
     if isinstance(wanted, nn.Module):
         return _given(list(roles), wanted, share)
     name = wanted.name
@@ -53,6 +56,26 @@ def _given(sites: list[Site], given: nn.Module, share: bool) -> Built:
         if not is_a_copy or _is_taken(new, built):
             new = copy.deepcopy(new if is_a_copy else given).to(placement(site.modules).device)
             _originals[new] = given
+        built[site] = new, ""
+    return built
+
+
+def _given_series(roles: dict[Site, Role], given: FourierActivation, share: bool) -> Built:
+    """A residual curve's series, without the base that it was learned on."""
+    for site, role in roles.items():
+        if given.channels and role.channels and role.channels[0] != given.channels:
+            raise ValueError(
+                f"the curve has {given.channels} channels, and {site.path} has {role.channels[0]}"
+            )
+    alone = given.on(nn.Identity())
+    if share:
+        return _given(list(roles), alone, share)
+    built: Built = {}
+    for site in roles:
+        new = site.layer
+        if not is_residual(new) or _originals.get(new.state_owner) is not given:
+            new = copy.deepcopy(alone).to(placement(site.modules).device)
+            _originals[new.state_owner] = given
         built[site] = new, ""
     return built
 
@@ -106,13 +129,16 @@ def _residual(
     series: Built = {}
     for group in groups.values():
         series |= _named(group, "fourier", options, share, taken)
+    return _on_bases({site: series[bare[site]] for site in roles}, arguments.get("base"))
 
+
+def _on_bases(series: Built, name: str | None) -> Built:
+    """Puts each place's series on that place's own activation, or on the named one."""
     built: Built = {}
     placed: dict[tuple[object, object], nn.Module] = {}
-    for site in roles:
-        curve, note = series[bare[site]]
+    for site, (curve, note) in series.items():
         assert is_residual(curve)
-        base = _base_of(site, arguments.get("base"))
+        base = _base_of(site, name)
         # Places with the same series and the same base get the same module.
         key = curve.state_owner, base if bases.fixed_op(base) is None else repr(base)
         if owner_of_state(site.layer) is curve.state_owner and site.layer.base is base:

@@ -25,7 +25,6 @@ from fourier_act.integrations.patching.report import (
     label,
     nothing_to_patch,
 )
-from fourier_act.integrations.saving.wrapping import extend_imported_libraries
 from fourier_act.modules.fuse import CannotFuse, Fused, examine
 from fourier_act.modules.start import mark_as_activation
 
@@ -63,7 +62,6 @@ def fuse_mlps(choice: Choice, recompute: bool, dry_run: bool) -> PatchReport:
         for site in plan.changed:
             if site.traits.traced:
                 mark_as_activation(site.layer)
-        extend_imported_libraries()
     return report
 
 

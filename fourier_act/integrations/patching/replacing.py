@@ -24,7 +24,6 @@ from fourier_act.integrations.patching.report import (
 )
 from fourier_act.integrations.saving.adapters import adopt_trained_curves
 from fourier_act.integrations.saving.places import Replacement
-from fourier_act.integrations.saving.record import watch_configs
 from fourier_act.modules.parameters import is_adapted
 
 
@@ -68,7 +67,6 @@ def replace_activations(
     if isinstance(wanted, nn.Module) and share:
         wanted.to(placement(next(iter(chosen)).modules).device)
     replacement.apply()
-    watch_configs(model)
     adopt_trained_curves(model)
     learning = [site for site, module in new.items() if list(module.parameters())]
     if learning and torch.distributed.is_available() and torch.distributed.is_initialized():

@@ -1,96 +1,48 @@
-"""New activations and PEFT adapters.
-
-PEFT drops the saved entries that a base model has no place for. So a saved adapter's config gets a
-record of the base model's new activations, and a task type that PEFT alone refuses.
-"""
+"""The curves of PEFT adapters. Each adapter has its own copy of a curve, in all of its places."""
 
 import copy
-import inspect
-import json
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from fourier_act.integrations.inspection.residuals import Sharing, owner_of_state
-from fourier_act.integrations.inspection.sites import Site, install, placement, site_at
+from fourier_act.integrations.inspection.residuals import is_residual
+from fourier_act.integrations.inspection.sites import install
 from fourier_act.integrations.inspection.tracing import attributes
+from fourier_act.integrations.saving.adapter_record import (
+    AdapterRecord,
+    own_paths,
+    record_for,
+    with_record,
+)
 from fourier_act.integrations.saving.places import (
-    BUILT,
-    Replacement,
+    belongs_to_base,
+    leave_to_base,
     new_activations,
     places_in,
+    plain_path,
     without_adapters,
 )
-from fourier_act.integrations.saving.recipes import CUSTOM, build, recipe_of, recipes_for
-from fourier_act.integrations.saving.record import RECORD, watch_configs
-from fourier_act.modules.base import same_values
-from fourier_act.modules.maxout import Maxout
-from fourier_act.modules.parameters import is_adapted, is_ours, live_module
-from fourier_act.ops.distributed import full_value
+from fourier_act.integrations.saving.wrapping import check_wrapped
+from fourier_act.modules.parameters import is_adapted, is_ours
 
-Model = TypeVar("Model", bound=nn.Module)
-_REFUSED = "fourier_act: load this with fourier_act.load_adapter"
+ADAPTERS = "an adapter of a model with new activations"
 
 
-def add_to_adapter(model: Model, adapter_name: str | None = None) -> Model:
-    """Give the adapter its own copy of each activation that has parameters."""
-    configs = getattr(model, "peft_config", None)
-    if not isinstance(configs, dict):
-        raise TypeError(f"model must come from peft.get_peft_model, got {type(model).__name__}")
-    adapter = _active(model)[0] if adapter_name is None else adapter_name
-    if adapter not in configs:
-        raise ValueError(f"adapter_name must be one of {list(configs)}, got {adapter!r}")
-    curves = _learnable(_base(model))
-    if not (curves or new_activations(_base(model))):
-        raise ValueError(
-            "model has no learnable activation: call fourier_act.patch on the base model first"
-        )
-    sharing = Sharing()
-    for curve, sites in curves.items():
-        _add(model, adapter, curve, sites, sharing)
-    record_in_configs(model)
-    return model
+class Place(NamedTuple):
+    owner: nn.Module
+    name: str
+    path: str  # with the wrappers on the way, as PEFT names it
+
+    @property
+    def held(self) -> Any:
+        return getattr(self.owner, self.name)
 
 
-def adopt_trained_curves(model: Any) -> None:
-    """Give the active adapter each new curve that trains outside it, and would not be saved."""
-    if not has_adapters(model):
-        return
-    new, sharing, copies = new_activations(_base(model)), Sharing(), dict[int, Any]()
-    for curve, sites in _learnable(_base(model)).items():
-        trains = any(each.requires_grad for each in curve.parameters())
-        if curve in new and trains and not any(is_adapted(site.layer) for site in sites):
-            adapter, original = (
-                _active(model)[0],
-                copy.deepcopy(curve, copies).requires_grad_(False),
-            )
-            for site in sites:
-                site.layer = original
-                install(site.owner, site.name, original)
-            # The adapter gets the curve itself, which an optimiser may hold.
-            _add(model, adapter, original, sites, sharing, curve)
-            curve.requires_grad_(True)
-
-
-def unwrap_curves(model: Model, merged: bool) -> Model:
-    """After an adapter is merged or unloaded: PEFT overlooks a curve inside one of its layers."""
-    for owner in list(model.modules()):
-        for name, held in list(owner.named_children()):
-            if is_adapted(held) and name in vars(owner).get(BUILT, ()):
-                install(
-                    owner,
-                    name,
-                    live_module(held) if merged else without_adapters(held),
-                )
-    return model
-
-
-def has_curves(config: Any, recipes: list[dict[str, Any]]) -> bool:
-    """Whether a saved adapter has curves of its own."""
-    own = {path.replace(".base_layer", "") for path in config.modules_to_save or ()}
-    return any(path.replace(".base_layer", "") in own for each in recipes for path in each["at"])
+Curves = dict[nn.Module, list[Place]]
+Holders = dict[Place, nn.Module]
 
 
 def has_adapters(model: Any) -> bool:
@@ -104,153 +56,205 @@ def _is_peft_model(model: Any) -> bool:
     return any("get_base_model" in vars(kind) for kind in kinds)
 
 
-def _base(model: Any) -> Any:
-    return model.get_base_model() if _is_peft_model(model) else model
+def base_of(model: Any) -> Any:
+    """The model that a PEFT model, or the tuner in one, adapts."""
+    while type(model).__module__.startswith("peft.") or _is_peft_model(model):
+        model = model.get_base_model() if _is_peft_model(model) else model.model
+    return model
 
 
-def _active(model: Any) -> list[str]:
+def active_adapters(model: Any) -> list[str]:
     active = model.active_adapters
     return list(active() if callable(active) else active)
 
 
-def _learnable(base: nn.Module) -> dict[nn.Module, list[Site]]:
-    """The places of each activation that has parameters, whether or not PEFT has wrapped it."""
-    places: dict[nn.Module, list[Site]] = {}
+def curves_in(base: nn.Module) -> Curves:
+    """The base model's activations that have parameters, whether or not PEFT has wrapped them."""
+    curves: Curves = {}
+    new, prefixes = new_activations(base), {each: path for path, each in base.named_modules()}
+    for _, owner in places_in(base):
+        for name, held in attributes(owner):
+            curve = without_adapters(held)
+            is_new = is_ours(curve) or (isinstance(curve, nn.Module) and curve in new)
+            if is_new and list(curve.parameters()):
+                path = f"{prefixes[owner]}.{name}".lstrip(".")
+                curves.setdefault(curve, []).append(Place(owner, name, path))
+    return curves
+
+
+def at_paths(curves: Curves, paths: Collection[str]) -> Curves:
+    wanted = set(map(plain_path, paths))
+    return _those(curves, lambda _, place: plain_path(place.path) in wanted)
+
+
+def added_by_patch(base: nn.Module) -> Curves:
+    """The curves that every new adapter trains."""
     new = new_activations(base)
-    for names, owner in places_in(base):
-        for name, module in attributes(owner):
-            inner = without_adapters(module)
-            is_new = is_ours(inner) or (inner in new and isinstance(inner, nn.Module))
-            if is_new and list(inner.parameters()):
-                site = site_at(base, ".".join([*names, name]))
-                assert site is not None
-                site.layer = module
-                places.setdefault(inner, []).append(site)
-    return places
+    return _those(
+        curves_in(base),
+        lambda curve, place: (
+            curve in new and bool(_learned(curve)) and not belongs_to_base(place.owner, place.name)
+        ),
+    )
 
 
-def _add(
-    model: Any,
-    adapter: str,
-    original: nn.Module,
-    sites: list[Site],
-    sharing: Sharing,
-    own: nn.Module | None = None,
-) -> None:
-    """One copy of the curve for the adapter, in all of its places."""
-    from peft.utils import ModulesToSaveWrapper
-
-    # The caller may use the same config object for other models.
-    config = model.peft_config[adapter] = copy.copy(model.peft_config[adapter])
-    holders = [site.layer.modules_to_save for site in sites if is_adapted(site.layer)]
-    copies = [holder[adapter] for holder in holders if adapter in holder]
-    _check_alike(copies, sites[0].path)
-    own = own or next(iter(copies), None) or copy.deepcopy(original)
-    own = sharing.joined(own, owner_of_state(original))
-    for site in sites:
-        wrapper = site.layer
-        if not is_adapted(wrapper):
-            wrapper = ModulesToSaveWrapper(original, adapter)  # type: ignore[no-untyped-call]
-            install(site.owner, site.name, wrapper)
-        wrapper.update(adapter)
-        wrapper.modules_to_save[adapter] = own.requires_grad_(False)
-        active = [name for name in _active(model) if name in wrapper.modules_to_save]
-        wrapper.set_adapter(active[:1], inference_mode=config.inference_mode)
-    paths = [site.path for site in sites]
-    config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), *paths]))
+def copied_by_peft(base: nn.Module, adapter: str) -> Curves:
+    """Those that the config's `modules_to_save` names in every place. PEFT would untie them."""
+    curves = curves_in(base)
+    missed = _those(curves, lambda _, place: adapter not in _copies(place))
+    return {curve: places for curve, places in curves.items() if curve not in missed}
 
 
-def _check_alike(copies: list[nn.Module], path: str) -> None:
-    states = [each.state_dict() for each in copies]
-    for state in states[1:]:
-        if not all(same_values(states[0][name], state[name]) for name in state):
-            raise ValueError(
-                f"the adapter holds a different curve for each layer that shares {path}: "
-                "patch the base model with share=False"
+def leave_frozen_curves(base: nn.Module) -> None:
+    """Before PEFT freezes everything. A model that is frozen whole says nothing of its curves."""
+    if any(each.requires_grad for each in base.parameters()):
+        for curve, places in added_by_patch(base).items():
+            if not _trains(curve) and not any(is_adapted(place.held) for place in places):
+                for place in places:
+                    leave_to_base(place.owner, place.name)
+
+
+def _those(curves: Curves, test: Callable[[nn.Module, Place], bool]) -> Curves:
+    return {c: places for c, places in curves.items() if any(test(c, each) for each in places)}
+
+
+def _learned(curve: nn.Module) -> list[nn.Parameter]:
+    """A series may be frozen on a base that has parameters."""
+    return list(curve.parameters(recurse=not is_residual(curve)))
+
+
+def _trains(curve: nn.Module) -> bool:
+    return any(each.requires_grad for each in _learned(curve))
+
+
+def _copies(place: Place) -> Any:
+    return place.held.modules_to_save if is_adapted(place.held) else {}
+
+
+def give(model: Any, adapter: str, curves: Curves) -> None:
+    """Give the adapter a copy of each curve, unless it has one. `model` may be a tuner."""
+    had = at_paths(curves, own_paths(model.peft_config[adapter]))
+    kept = _those(had, lambda _, place: adapter in _copies(place))
+    wanted = {curve: places for curve, places in curves.items() if curve not in kept}
+    # In one copy, curves that share a series or a base go on sharing it.
+    _hold(model, adapter, wanted, dict(zip(wanted, copy.deepcopy(list(wanted)), strict=True)))
+
+
+def adopt_trained_curves(model: Any) -> None:
+    """Give the active adapter each new curve that trains outside it, and would not be saved."""
+    if not has_adapters(model) or not (new := new_activations(base := base_of(model))):
+        return
+    copied = _copied_whole(base)
+    strays = {
+        curve: places
+        for curve, places in curves_in(base).items()
+        if curve in new
+        and _trains(curve)
+        and not any(is_adapted(place.held) or place.owner in copied for place in places)
+    }
+    if not strays:
+        return
+    # The adapter gets the curve itself, which an optimiser may hold.
+    own = dict(zip(copy.deepcopy(list(strays)), strays, strict=True))
+    originals = {original: strays[curve] for original, curve in own.items()}
+    _install({place: original for original, places in originals.items() for place in places})
+    _hold(model, active_adapters(model)[0], originals, own)
+    for curve in strays:
+        curve.requires_grad_(True)
+
+
+def _hold(model: Any, adapter: str, curves: Curves, own: dict[nn.Module, nn.Module]) -> None:
+    from fourier_act.integrations.saving.holder import CurveHolder
+
+    check_wrapped("peft", ADAPTERS)
+    base, config = base_of(model), model.peft_config[adapter]
+    copied, active = _copied_whole(base), active_adapters(model)
+    for curve in own.values():
+        curve.requires_grad_(False)
+    for original, places in curves.items():
+        for place in places:
+            if wrapper := copied.get(place.owner):
+                _put_in_copy(wrapper, adapter, place, own[original])
+                continue
+            if not is_adapted(holder := place.held):
+                holder = CurveHolder(original, adapter)  # type: ignore[no-untyped-call]
+                install(place.owner, place.name, holder)
+            holder.__class__ = CurveHolder  # PEFT may have made it
+            holder.update(adapter)
+            holder.modules_to_save[adapter] = own[original].train(place.owner.training)
+            holder.enable_adapters(True)
+            if adapter in active:
+                holder.set_adapter(adapter, inference_mode=config.inference_mode)
+            elif adapter in holder.active_adapters:
+                holder.set_adapter([])
+                own[original].requires_grad_(False)
+    paths = [place.path for places in curves.values() for place in places]
+    note_in_config(model, adapter, [*own_paths(config), *paths])
+
+
+def _copied_whole(base: nn.Module) -> dict[nn.Module, Any]:
+    """For each module of a part that `modules_to_save` names, such as a block, PEFT's wrapper."""
+    wrappers = filter(is_adapted, base.modules())
+    return {each: wrapper for wrapper in wrappers for each in without_adapters(wrapper).modules()}
+
+
+def _put_in_copy(wrapper: Any, adapter: str, place: Place, curve: nn.Module) -> None:
+    if adapter in wrapper.modules_to_save:
+        path = next(p for p, each in wrapper.original_module.named_modules() if each is place.owner)
+        owner = wrapper.modules_to_save[adapter].get_submodule(path)
+        trains = _trains(getattr(owner, place.name))
+        install(owner, place.name, curve.requires_grad_(trains or _trains(curve)))
+
+
+def note_in_config(model: Any, adapter: str, own: Sequence[str] | None = None) -> None:
+    """Make the adapter's config say what the base model holds now, and which curves are its own."""
+    config = model.peft_config[adapter]
+    record = record_for(base_of(model), own_paths(config) if own is None else own)
+    model.peft_config[adapter] = with_record(config, record)
+
+
+def _with_record(config: Any, recipes: list[dict[str, Any]]) -> Any:
+    """A config that release 0.2 pickled has this as its `to_dict`."""
+    return with_record(config, AdapterRecord(recipes, own_paths(config))).to_dict()
+
+
+@contextmanager
+def holders_replaced(model: Any, instead: Callable[[Any], nn.Module]) -> Iterator[Holders]:
+    """PEFT then sees plain activations. The holders come back if that ends in an error."""
+    places = [place for each in curves_in(base_of(model)).values() for place in each]
+    holders = {place: place.held for place in places if is_adapted(place.held)}
+    _install({place: instead(holder) for place, holder in holders.items()})
+    try:
+        yield holders
+    except BaseException:
+        _install(holders)
+        raise
+
+
+@contextmanager
+def holders_hidden(model: Any) -> Iterator[None]:
+    with holders_replaced(model, without_adapters) as holders:
+        yield
+    _install(holders)
+
+
+def _install(modules: Holders) -> None:
+    for place, module in modules.items():
+        install(place.owner, place.name, module)
+
+
+@torch.no_grad()
+def add_weighted(model: Any, adapter: str, weights: Sequence[tuple[str, float]]) -> None:
+    """As with LoRA's matrices, what is weighted is each adapter's change to the base model."""
+    paths = [path for name, _ in weights for path in own_paths(model.peft_config[name])]
+    curves = at_paths(curves_in(base_of(model)), paths)
+    give(model, adapter, curves)
+    for original, places in curves.items():
+        copies = next(filter(None, map(_copies, places)), {})
+        for key, start in original.named_parameters() if copies else ():
+            changes = (
+                weight * (copies[name].get_parameter(key) - start)
+                for name, weight in weights
+                if name in copies
             )
-
-
-def record_in_configs(model: Any) -> None:
-    """Make each adapter's config, when it is saved, say what the base model holds now."""
-    base = _base(model)
-    new = new_activations(base)
-    for adapter, config in list(model.peft_config.items()):
-        recipes = recipes_for(new)
-        for module, recipe in zip(new, recipes, strict=True):
-            held = getattr(site_at(base, recipe["at"][0]), "layer", None)
-            is_its_own = is_adapted(held) and adapter in held.modules_to_save  # type: ignore[union-attr]
-            # A maxout's matrices are weights of the base model, as all its others are.
-            if isinstance(module, nn.Module) and not (is_its_own or isinstance(module, Maxout)):
-                state = module.state_dict().items()
-                recipe["state"] = {name: full_value(each).tolist() for name, each in state}
-        if recipes or "to_dict" in vars(config):
-            config = model.peft_config[adapter] = copy.copy(config)
-            config.to_dict = partial(_with_record, config, recipes)
-
-
-def _with_record(config: Any, recipes: list[dict[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = type(config).to_dict(config)
-    record = {"activations": recipes, "replaced": {"task_type": config.task_type}}
-    return {**fields, "task_type": _REFUSED, RECORD: record} if recipes else fields
-
-
-def read_config(path: str, options: dict[str, Any]) -> tuple[Any, list[dict[str, Any]]]:
-    """The config as PEFT would have saved it, and the recipes of its record."""
-    from huggingface_hub import hf_hub_download
-    from peft import PeftConfig
-
-    recipes = []
-
-    def take_record(**fields: Any) -> dict[str, Any]:
-        record = fields.pop(RECORD, {})
-        recipes.extend(record.get("activations", ()))
-        return {**fields, **record.get("replaced", {})}
-
-    reader: Any = type("Reader", (PeftConfig,), {"check_kwargs": staticmethod(take_record)})
-    hub = inspect.signature(hf_hub_download).parameters
-    return reader.from_pretrained(path, **{k: v for k, v in options.items() if k in hub}), recipes
-
-
-def apply_record(model: Any, recipes: list[dict[str, Any]], source: str) -> None:
-    """Patch the base model as it was when the adapter was saved, unless it is so already."""
-    base = _base(model)
-    new, modules, states = new_activations(base), dict[Site, nn.Module](), []
-    sharing = Sharing()
-    for recipe in recipes:
-        made = None
-        for path in recipe["at"]:
-            site = site_at(base, path)
-            if site is None:
-                raise ValueError(f"{source} has an activation at {path}, where the model has none")
-            held = without_adapters(site.layer)
-            if not (held in new or is_ours(held) or has_adapters(model)):
-                made = made or build(recipe, held).to(*placement(site.modules))
-                held = made = modules[site] = sharing.joined(made, recipe.get("series"))
-            elif _settings(recipe_of(held)) != _settings(recipe):
-                raise ValueError(
-                    f"{source} was trained with {_settings(recipe)} at {path}, where the model has "
-                    f"{held}: load it onto a base model that is not patched"
-                )
-            states.append((held, recipe.get("state", {})))
-    for module, state in states:
-        now = module.state_dict()
-        state = {
-            name: torch.tensor(values, dtype=now[name].dtype) for name, values in state.items()
-        }
-        if not all(same_values(now[name], state[name]) for name in state):
-            if has_adapters(model):
-                raise ValueError(f"{source} was trained on another curve than the model's adapters")
-            module.load_state_dict(state)
-    Replacement(base, modules).apply()
-    watch_configs(base)
-
-
-def _settings(recipe: dict[str, Any]) -> dict[str, Any]:
-    """As JSON returns them, less the starting curve, which the adapter's replaces."""
-    settings = {**recipe.get("arguments", {}), "name": recipe["name"]}
-    if "base" in recipe:
-        settings["base"] = _settings(recipe["base"])
-    if recipe["name"] == CUSTOM:
-        settings["class"] = recipe["class"]
-    kept = {key: value for key, value in settings.items() if key not in ("init", "approx_func")}
-    return dict(json.loads(json.dumps(kept)))
+            copies[adapter].get_parameter(key).copy_(start + sum(changes))

@@ -1,5 +1,6 @@
 """Puts new activations into a model, and tells later which ones its class would not build."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,11 +11,16 @@ from fourier_act.integrations.fusion.planning import FusionPlan
 from fourier_act.integrations.inspection.sites import WRAPPED, Site, install, leave_fast_paths
 from fourier_act.integrations.inspection.tracing import attributes
 from fourier_act.integrations.inspection.traits import Traits, traits_of
+from fourier_act.integrations.saving.recipes import CUSTOM, recipe_of
+from fourier_act.integrations.saving.spread import release
 from fourier_act.integrations.saving.wrapping import extend_libraries
 from fourier_act.modules.parameters import is_adapted, is_ours
 
 # The attribute in which a module notes, by name, the activations that it had before any patch.
 BUILT = "_built_activations"
+# The one in which it names those that a new adapter leaves alone: loaded ones, and frozen ones.
+_OF_THE_BASE = "_activations_of_the_base"
+_FUNCTION = "a function"
 
 
 class Replacement:
@@ -34,8 +40,10 @@ class Replacement:
     def apply(self) -> None:
         for site, module in self.modules.items():
             note_replaced(site.owner, site.name, None if module is site.layer else site.layer)
+            release(module)
             if module is not site.layer:
                 install(site.owner, site.name, module)
+                vars(site.owner).get(_OF_THE_BASE, set()).discard(site.name)
         leave_fast_paths(self.model, {site.owner for site in self.modules})
         self.plan.apply()
 
@@ -58,15 +66,37 @@ def note_replaced(owner: nn.Module, name: str, old: Any = None) -> None:
 
 
 def _description(layer: Any) -> str:
-    return repr(layer) if isinstance(layer, nn.Module) else "a function"
+    """By what it computes, where that is known: torch's SiLU is the same as transformers'."""
+    is_module = isinstance(layer, nn.Module)
+    if not (is_module and layer.state_dict()) and (recipe := recipe_of(layer))["name"] != CUSTOM:
+        return json.dumps(recipe, default=repr)
+    return repr(layer) if is_module else _FUNCTION
+
+
+def _is_as_built(layer: Any, built: str) -> bool:
+    """Release 0.2 noted the repr of every module."""
+    return built != _FUNCTION and built in (repr(layer), _description(layer))
+
+
+def leave_to_base(owner: nn.Module, name: str) -> None:
+    vars(owner).setdefault(_OF_THE_BASE, set()).add(name)
+
+
+def belongs_to_base(owner: nn.Module, name: str) -> bool:
+    return name in vars(owner).get(_OF_THE_BASE, ())
 
 
 def places_in(module: nn.Module, *names: str) -> Iterator[tuple[tuple[str, ...], nn.Module]]:
     """The modules that may hold an activation, with their paths in the model without PEFT."""
     yield names, module
-    for name, child in attributes(module):
-        if isinstance(child, nn.Module) and not (is_ours(child) or is_adapted(child)):
+    for name, held in attributes(module):
+        if isinstance(child := without_adapters(held), nn.Module) and not is_ours(child):
             yield from places_in(child, *names, *([] if name in WRAPPED else [name]))
+
+
+def plain_path(path: str) -> str:
+    """The path in the model without any wrappers."""
+    return ".".join(name for name in path.split(".") if name not in (*WRAPPED, "original_module"))
 
 
 def without_adapters(layer: Any) -> Any:
@@ -86,7 +116,7 @@ def new_activations(model: nn.Module) -> dict[Any, list[str]]:
         for name, held in attributes(owner):
             layer = without_adapters(held)
             if name in built:
-                is_new = _description(layer) != built[name] or not isinstance(layer, nn.Module)
+                is_new = not _is_as_built(layer, built[name])
             else:
                 is_new = is_ours(layer) and (builds_none or is_adapted(held))
             if is_new:

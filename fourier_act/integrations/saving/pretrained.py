@@ -1,8 +1,10 @@
 """Loads a transformers model whose config has a record of new activations."""
 
 import copy
-import warnings
-from collections.abc import Callable, Iterable
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,15 +12,34 @@ from torch import Tensor, nn
 
 from fourier_act.contract.op import COMPUTE_DTYPE
 from fourier_act.integrations.inspection.copies import quietly
-from fourier_act.integrations.inspection.residuals import Sharing
+from fourier_act.integrations.inspection.residuals import Sharing, owner_of_state
 from fourier_act.integrations.inspection.sites import Site, install, placement, site_at
 from fourier_act.integrations.inspection.traits import traits_of
-from fourier_act.integrations.saving.places import Replacement
+from fourier_act.integrations.saving.places import Replacement, leave_to_base
 from fourier_act.integrations.saving.recipes import build
-from fourier_act.integrations.saving.record import WEIGHTS, root_of, take_records, watch_configs
+from fourier_act.integrations.saving.record import (
+    RECORD,
+    WEIGHTS,
+    has_record,
+    root_of,
+    take_records,
+)
+from fourier_act.integrations.saving.spread import mark_as_spread
+from fourier_act.integrations.saving.wrapping import by_name
+from fourier_act.integrations.versions import require
 from fourier_act.modules.base import same_values
 
 Group = tuple[dict[str, Any], list[Site]]  # a recipe, and the places that share its activation
+_HUB_OPTIONS = (
+    "cache_dir",
+    "force_download",
+    "local_files_only",
+    "proxies",
+    "revision",
+    "subfolder",
+    "token",
+)
+_PATH, _ADAPTER = "pretrained_model_name_or_path", "_adapter_model_path"
 
 
 class _Receiver(nn.Module):
@@ -36,14 +57,82 @@ class _Receiver(nn.Module):
                 self.add_module(child, _Receiver({k.partition(".")[2]: like[k] for k in inside}))
 
 
-def load_recorded(
-    load: Callable[..., Any], model_class: Any, path: Any, *arguments: Any, **options: Any
-) -> Any:
+def hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: options[name] for name in _HUB_OPTIONS if options.get(name) is not None}
+
+
+def load_model(load: Callable[..., Any], model_class: Any, *args: Any, **options: Any) -> Any:
     """`load` is transformers' own `from_pretrained`, which takes the class first."""
+    if _PATH not in (given := by_name(load, model_class, *args, **options)):
+        return load(model_class, *args, **options)
+    path, config, hub = given[_PATH], options.get("config"), hub_options(options)
+    adapter = (options.get("adapter_kwargs") or {}).get(_ADAPTER)
+    if not (saved := _config_fields(path, hub)) and (base := _base_of_adapter(path, hub)):
+        path, adapter, saved = base, path, _config_fields(base, hub)
+    is_a_path = config is not None and not hasattr(config, "to_dict")
+    if not has_record(saved) and not has_record(
+        _config_fields(config, hub) if is_a_path else config
+    ):
+        return load(model_class, *args, **options)
+
+    require("transformers", "loading a model with new activations")
+    options.pop(_PATH, None)
+    # transformers would load an adapter before the curves are in their places.
+    for_adapter = {**(options.pop("adapter_kwargs", None) or {})}
+    for_adapter.pop(_ADAPTER, None)
+    name = options.pop("adapter_name", "default")
+    model, info = _load_recorded(load, model_class, path, saved, *args[1:], **options)
+    if adapter is not None:
+        model.load_adapter(adapter, adapter_name=name, adapter_kwargs=hub | for_adapter)
+    return (model, info) if options.get("output_loading_info") else model
+
+
+def build_model(
+    construct: Callable[..., Any], model_class: Any, config: Any, **options: Any
+) -> Any:
+    """`construct` is transformers' own `_from_config`. Each curve is at its start."""
+    if not has_record(config):
+        return construct(model_class, config, **options)
+    require("transformers", "building a model with new activations")
+    records = take_records(config := copy.deepcopy(config))
+    model, sharing = construct(model_class, config, **options), Sharing()
+    for owner, record in records:
+        for recipe, sites in _reserve(model, root_of(model, owner), record):
+            _put(build(recipe, sites[0].layer), recipe, sites, sharing)
+    return model
+
+
+def _config_fields(path: Any, hub: dict[str, Any]) -> dict[str, Any]:
+    from transformers import PretrainedConfig
+
+    if path is not None:
+        with suppress(OSError, TypeError, ValueError):  # transformers will say what is wrong
+            return PretrainedConfig.get_config_dict(path, **hub)[0]
+    return {}
+
+
+def _base_of_adapter(path: Any, hub: dict[str, Any]) -> Any:
+    from transformers.utils.peft_utils import find_adapter_config_file
+
+    with suppress(OSError, TypeError, ValueError):
+        if path is not None and (file := find_adapter_config_file(path, **hub)):
+            return json.loads(Path(file).read_bytes()).get("base_model_name_or_path")
+    return None
+
+
+def _load_recorded(
+    load: Callable[..., Any],
+    model_class: Any,
+    path: Any,
+    saved: dict[str, Any],
+    *arguments: Any,
+    **options: Any,
+) -> tuple[Any, Any]:
     groups: list[Group] = []
 
     def construct(_: type, config: Any, *arguments: Any, **keywords: Any) -> nn.Module:
-        records = take_records(config)
+        # The record describes the weights, so a config from elsewhere gets their folder's.
+        records = take_records(config) or _saved_record(config, saved)
         keywords.pop(WEIGHTS, None)
         model: nn.Module = model_class(config, *arguments, **keywords)
         for owner, record in records:
@@ -58,12 +147,30 @@ def load_recorded(
     # `ignore_mismatched_sizes` leaves an entry of another shape as unfilled as a missing one.
     reshaped = (each if isinstance(each, str) else each[0] for each in info["mismatched_keys"])
     missing = {*info["missing_keys"], *reshaped}
-    sharing = Sharing()
+    sharing, copies = Sharing(), dict[object, list[nn.Module]]()
     for recipe, sites in groups:
-        _fill(recipe, sites, missing, path, sharing)
+        module = _filled(recipe, sites, missing, path)
+        curve = recipe["series"] if "base" in recipe else sites[0]
+        copies.setdefault(curve, []).extend(_put(module, recipe, sites, sharing))
+    for modules in copies.values():
+        if len(set(map(owner_of_state, modules))) > 1:
+            mark_as_spread(modules)
     _check_all_used(model, info["unexpected_keys"], path)
-    watch_configs(model)
-    return (model, info) if options.get("output_loading_info") else model
+    return model, info
+
+
+def _saved_record(config: Any, saved: dict[str, Any]) -> list[tuple[Any, dict[str, Any]]]:
+    """The folder's record for a model of this type, which may be one of its towers."""
+    alike = (each for each in _nested(saved) if each.get("model_type") == config.model_type)
+    fields = next(alike, saved)
+    return [(config, fields[RECORD])] if RECORD in fields else []
+
+
+def _nested(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    yield fields
+    for value in fields.values():
+        if isinstance(value, dict):
+            yield from _nested(value)
 
 
 def _without_refusal(options: dict[str, Any]) -> dict[str, Any]:
@@ -100,9 +207,7 @@ def _reserve(model: Any, root: str, record: dict[str, Any]) -> list[Group]:
     return groups
 
 
-def _fill(
-    recipe: dict[str, Any], sites: list[Site], missing: set[str], source: Any, sharing: Sharing
-) -> None:
+def _filled(recipe: dict[str, Any], sites: list[Site], missing: set[str], source: Any) -> nn.Module:
     states = {site: _received(getattr(site.owner, site.name)) for site in sites}
     whole = [s for s in sites if missing.isdisjoint(f"{s.path}.{name}" for name in states[s])]
     if not whole:
@@ -117,6 +222,13 @@ def _fill(
     with quietly():
         module = build(recipe, sites[0].layer)
     module.load_state_dict(first, assign=True)  # A base of the model's own has no memory yet.
+    return module
+
+
+def _put(
+    module: nn.Module, recipe: dict[str, Any], sites: list[Site], sharing: Sharing
+) -> list[nn.Module]:
+    """Returns its copies: one for each device that the places are on."""
     on_device: dict[torch.device, nn.Module] = {}
     for site in sites:
         device, dtype = placement(site.modules)
@@ -124,8 +236,8 @@ def _fill(
             placed = copy.deepcopy(module).to(device, dtype)
             on_device[device] = sharing.joined(placed, (recipe["series"], device))
         install(site.owner, site.name, on_device[device])
-    if len(on_device) > 1:
-        warnings.warn("a shared curve has one copy on each device; they train apart", stacklevel=4)
+        leave_to_base(site.owner, site.name)
+    return list(on_device.values())
 
 
 def _received(receiver: nn.Module) -> dict[str, Tensor]:

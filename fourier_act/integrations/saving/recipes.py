@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from fourier_act.integrations.inspection.residuals import as_module, is_residual, owner_of_state
+from fourier_act.integrations.inspection.residuals import as_module, is_residual
 from fourier_act.integrations.inspection.traits import traits_of
+from fourier_act.integrations.saving.spread import spread_curve
 from fourier_act.modules.elementwise import Elementwise
 from fourier_act.modules.fourier import FourierActivation
 from fourier_act.modules.fuse import original_of
@@ -24,13 +25,19 @@ given_activation: ContextVar[nn.Module | None] = ContextVar("given_activation", 
 
 
 def recipes_for(places: dict[Any, list[str]]) -> list[dict[str, Any]]:
-    """For these activations at these paths. Residual curves of one series have the same number."""
-    series = list(map(owner_of_state, places))
-    return [
-        {**recipe_of(module), "at": paths}
-        | ({"series": series.index(module.state_owner)} if is_residual(module) else {})
-        for module, paths in places.items()
-    ]
+    """For these activations at these paths. Residual curves of one series have the same number.
+
+    The copies of a curve that is spread over devices count as that one curve.
+    """
+    series: dict[object, int] = {}
+    recipes: dict[object, dict[str, Any]] = {}
+    for module, paths in places.items():
+        recipe, spread = {**recipe_of(module), "at": []}, spread_curve(module)
+        if is_residual(module):
+            recipe["series"] = series.setdefault(spread or module.state_owner, len(recipes))
+        key = (spread, repr(module)) if spread else module
+        recipes.setdefault(key, recipe)["at"] += paths
+    return list(recipes.values())
 
 
 def recipe_of(module: Any) -> dict[str, Any]:

@@ -1,52 +1,84 @@
-"""Wraps methods of other libraries, once we need to and the user has imported them."""
+"""Wraps methods of other libraries, once a model has new activations or a user asks for it."""
 
 import functools
+import importlib
+import inspect
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
-from torch import nn
-from torch.compiler import is_compiling
+from fourier_act.integrations.versions import require
 
-# By module, class and method. A wrapper gets the library's own method as its first argument.
-Wrappers = dict[tuple[str, str, str], Callable[..., Any]]
-_waiting: Wrappers = {}
-
-
-def wrap_when_imported(wrappers: Wrappers) -> None:
-    """Nothing is wrapped until one of the two functions below is called."""
-    _waiting.update(wrappers)
+# No model of these can exist before they are imported, and nothing else of theirs is needed.
+_ONLY_IF_IMPORTED = ("diffusers",)
 
 
-def extend_imported_libraries() -> None:
-    for key in list(_waiting):
-        module, class_name, name = key
-        owner = getattr(sys.modules.get(module), class_name, None)
-        if owner is not None and (wrapper := _waiting.pop(key, None)):
-            _wrap(owner, name, wrapper)
+class Wrapper(NamedTuple):
+    method: str  # as module:Class.name
+    function: Callable[..., Any]  # which gets the library's own method as its first argument
+    needed_for: str | None  # what would go wrong silently if the method had another name
+    reason: str
 
 
-def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
-    found = getattr(owner, name)
+_waiting: list[Wrapper] = []
+
+
+def declare(wrappers: Iterable[Wrapper]) -> None:
+    """Nothing is wrapped until `extend_libraries` is called."""
+    _waiting.extend(wrappers)
+
+
+def extend_libraries() -> None:
+    """Import the libraries that are installed, and wrap what is not wrapped yet."""
+    for wrapper in list(_waiting):
+        module, _, path = wrapper.method.partition(":")
+        class_name, name = path.split(".")
+        library = module.partition(".")[0]
+        if library in _ONLY_IF_IMPORTED and library not in sys.modules:
+            continue
+        try:
+            owner = getattr(importlib.import_module(module), class_name)
+            found = getattr(owner, name)
+        except Exception:  # A library that is absent or broken must not stop a patch.
+            continue
+        _waiting.remove(wrapper)
+        setattr(owner, name, _wrapped(found, wrapper.function))
+
+
+def _wrapped(found: Any, wrapper: Callable[..., Any]) -> Any:
     function = getattr(found, "__func__", found)
 
     @functools.wraps(function)
     def method(*args: Any, **kwargs: Any) -> Any:
         return wrapper(function, *args, **kwargs)
 
-    setattr(owner, name, method if function is found else classmethod(method))
+    return method if function is found else classmethod(method)
 
 
-def extend_libraries() -> None:
-    """Also those that are imported later, which shows as soon as they build a module."""
-    _watch_new_modules()
-    extend_imported_libraries()
+def check_wrapped(library: str, feature: str) -> None:
+    """Raise unless this release of the library has every method that the feature rests on."""
+    require(library, feature)
+    extend_libraries()
+    if gone := [each.method for each in _waiting if each.needed_for == feature]:
+        raise RuntimeError(
+            f"{feature} needs {', '.join(gone)}, which {library} "
+            f"{sys.modules[library].__version__} does not have. "
+            f"Upgrade fourier-act, or install an older {library}"
+        )
 
 
-@functools.cache
-def _watch_new_modules() -> None:
-    def on_new_submodule(owner: nn.Module, name: str, submodule: Any) -> None:
-        if not is_compiling():
-            extend_imported_libraries()
+def by_name(method: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """The arguments of a call, whether they were given by position or by name."""
+    return dict(zip(inspect.signature(method).parameters, args, strict=False)) | kwargs
 
-    nn.modules.module.register_module_module_registration_hook(on_new_submodule)
+
+@contextmanager
+def holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    """Tells the wrappers that a library's method reaches what the outer one knows."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
