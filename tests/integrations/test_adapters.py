@@ -172,7 +172,8 @@ def test_a_weighted_adapter_has_the_weighted_change_of_the_curve(tmp_path, confi
         model.set_adapter(name)
         expected += weight * (training(as_if_trained(model))[0] - start)
     before = logits(model)
-    model.add_weighted_adapter(list(weights), list(weights.values()), "both")
+    how = {} if config is IA3 else {"combination_type": "cat"}
+    model.add_weighted_adapter(list(weights), list(weights.values()), "both", **how)
     assert_close(logits(model), before)
     assert len(training(model)) == 1
     model.set_adapter("both")

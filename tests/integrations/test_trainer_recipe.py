@@ -1,53 +1,92 @@
-"""The example that trains LoRA and a residual curve under transformers' Trainer."""
+"""The example's recipe under TRL's stock trainers: SFT, a resumed SFT, and then DPO."""
 
-import copy
+import math
 import runpy
 
+import peft
 import pytest
-import torch
+import transformers
 from support import zoo
 from support.paths import ROOT
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.testing import assert_close
 
 import fourier_act as fa
 
+trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
-def test_the_curve_has_its_own_rate_and_does_not_clip_the_adapters(tmp_path):
+SETTINGS = {
+    "max_steps": 2,
+    "learning_rate": 0.02,
+    "logging_steps": 1,
+    "save_steps": 1,
+    "use_cpu": True,
+    "bf16": False,
+    "report_to": [],
+    "disable_tqdm": True,
+}
+TEXTS = {"text": ["3 4 5 6 7", "8 9 10 11"]}
+PAIRS = {"prompt": ["3 4", "8 9"], "chosen": [" 5 6", " 10"], "rejected": [" 12", " 13 14"]}
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({str(n): n for n in range(50)}, "0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    names = {"pad_token": "0", "eos_token": "2"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **names)
+
+
+def logits(model):
+    return model.eval()(input_ids=zoo.TOKENS).logits
+
+
+@pytest.fixture
+def tuned(tmp_path, tokenizer):
+    zoo.build("llama")[0].save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
     fine_tune = runpy.run_path(str(ROOT / "examples/lora_with_curve.py"))["fine_tune"]
-    base, raw, steps = zoo.build("llama")[0], {}, []
+    texts = datasets.Dataset.from_dict(TEXTS)
+    return fine_tune(base, tokenizer, texts, output_dir=str(tmp_path / "sft"), **SETTINGS)
 
-    def note(optimizer, *_):
-        """Beside each group's rate, its gradients as backward gave them and as they are now."""
-        steps.append(
-            [
-                (
-                    group["lr"],
-                    *(torch.cat([of(p).flatten() for p in group["params"]]) for of in views),
-                )
-                for group in optimizer.param_groups
-            ]
-        )
 
-    def watch(module, *_):
-        for each in module.parameters():
-            if each.requires_grad and each not in raw:
-                raw[each] = None
-                each.register_hook(lambda grad, each=each: raw.update({each: grad.clone()}))
-
-    views = raw.get, lambda parameter: parameter.grad
-    base.lm_head.weight.data *= 10  # for gradients that need clipping
-    model = copy.deepcopy(base)
-    model.model.embed_tokens.register_forward_pre_hook(lambda *_: watch(model))
-    rows = [{"input_ids": row, "labels": row} for row in zoo.TOKENS]
-    options = {"max_steps": 2, "use_cpu": True, "report_to": [], "disable_tqdm": True}
-    with register_optimizer_step_pre_hook(note):
-        tuned = fine_tune(model, rows, output_dir=str(tmp_path), **options)
-
-    assert [rate for rate, *_ in steps[0]] == pytest.approx([3e-4, 1e-3])
-    for _, before, after in steps[0] + steps[1]:
-        torch.testing.assert_close(after, before / before.norm().clamp(min=1))
-    assert steps[0][1][1].norm() > 1  # So clipping them together would have shown.
-    loaded = fa.load_adapter(base, tmp_path)
-    (curve,) = fa.activation_parameters(loaded)
+def test_sft_trains_saves_and_resumes_the_curve(tmp_path, tokenizer, tuned):
+    (curve,) = fa.activation_parameters(tuned)
     assert curve.all()
-    torch.testing.assert_close(loaded.eval()(zoo.TOKENS).logits, tuned.eval()(zoo.TOKENS).logits)
+    loaded = peft.AutoPeftModelForCausalLM.from_pretrained(str(tmp_path / "sft"))
+    assert_close(logits(loaded), logits(tuned))
+
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    fa.patch(base, "fourier", residual=True)
+    resumed = trl.SFTTrainer(
+        base,
+        trl.SFTConfig(str(tmp_path / "resumed"), **SETTINGS),
+        train_dataset=datasets.Dataset.from_dict(TEXTS),
+        processing_class=tokenizer,
+        peft_config=peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"),
+    )
+    resumed.train(str(tmp_path / "sft" / "checkpoint-1"))
+    assert_close(fa.activation_parameters(resumed.model), [curve])
+
+
+@pytest.mark.parametrize("from_disk", [False, True])
+def test_dpo_after_sft_starts_at_its_reference(tmp_path, tokenizer, tuned, from_disk):
+    load = peft.AutoPeftModelForCausalLM.from_pretrained
+    model = load(str(tmp_path / "sft"), is_trainable=True) if from_disk else tuned
+    before, start = logits(model), fa.activation_parameters(model)[0].detach().clone()
+    trainer = trl.DPOTrainer(
+        model,
+        args=trl.DPOConfig(str(tmp_path / "dpo"), **SETTINGS),
+        train_dataset=datasets.Dataset.from_dict(PAIRS),
+        processing_class=tokenizer,
+    )
+    trainer.train()
+    assert trainer.state.log_history[0]["loss"] == pytest.approx(math.log(2), abs=1e-4)
+    (curve,) = fa.activation_parameters(model)
+    assert (curve != start).all()
+    trainer.save_model()
+    assert_close(logits(load(str(tmp_path / "dpo"))), logits(model))
+    model.set_adapter("ref")
+    assert_close(logits(model), before)

@@ -58,9 +58,10 @@ def _is_peft_model(model: Any) -> bool:
 
 def base_of(model: Any) -> Any:
     """The model that a PEFT model, or the tuner in one, adapts."""
-    while type(model).__module__.startswith("peft.") or _is_peft_model(model):
-        model = model.get_base_model() if _is_peft_model(model) else model.model
-    return model
+    if _is_peft_model(model):
+        return base_of(model.get_base_model())
+    is_a_tuner = type(model).__module__.startswith("peft.") and hasattr(model, "model")
+    return base_of(model.model) if is_a_tuner else model
 
 
 def active_adapters(model: Any) -> list[str]:
@@ -99,10 +100,8 @@ def added_by_patch(base: nn.Module) -> Curves:
 
 
 def copied_by_peft(base: nn.Module, adapter: str) -> Curves:
-    """Those that the config's `modules_to_save` names in every place. PEFT would untie them."""
-    curves = curves_in(base)
-    missed = _those(curves, lambda _, place: adapter not in _copies(place))
-    return {curve: places for curve, places in curves.items() if curve not in missed}
+    """Those that the config's `modules_to_save` names. PEFT would untie them."""
+    return _those(curves_in(base), lambda _, place: adapter in _copies(place))
 
 
 def leave_frozen_curves(base: nn.Module) -> None:
@@ -138,6 +137,13 @@ def give(model: Any, adapter: str, curves: Curves) -> None:
     wanted = {curve: places for curve, places in curves.items() if curve not in kept}
     # In one copy, curves that share a series or a base go on sharing it.
     _hold(model, adapter, wanted, dict(zip(wanted, copy.deepcopy(list(wanted)), strict=True)))
+
+
+def freeze(model: Any, adapter: str) -> None:
+    for places in curves_in(base_of(model)).values():
+        for copies in map(_copies, places):
+            if adapter in copies:
+                copies[adapter].requires_grad_(False)
 
 
 def adopt_trained_curves(model: Any) -> None:
@@ -250,7 +256,7 @@ def add_weighted(model: Any, adapter: str, weights: Sequence[tuple[str, float]])
     curves = at_paths(curves_in(base_of(model)), paths)
     give(model, adapter, curves)
     for original, places in curves.items():
-        copies = next(filter(None, map(_copies, places)), {})
+        copies: Any = next(filter(None, map(_copies, places)), {})
         for key, start in original.named_parameters() if copies else ():
             changes = (
                 weight * (copies[name].get_parameter(key) - start)

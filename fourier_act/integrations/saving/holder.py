@@ -17,7 +17,7 @@ class CurveHolder(ModulesToSaveWrapper):
         names = options.pop("adapter_names", None)
         # Some releases also disable a holder for which the active adapter has no curve.
         if names is None or (self.disable_adapters and self.active_adapters):
-            return super().forward(x, *args, **options)
+            return super().forward(x, *args, **options)  # type: ignore[no-untyped-call]
         if len(names) != len(x):
             raise ValueError(
                 f"adapter_names has {len(names)} names, and an activation got {len(x)} rows. This "

@@ -207,21 +207,22 @@ def loader(stock: Any) -> Any:
             setattr(owner, name, build(recipe, getattr(owner, name)))
         return model
 
-    def from_config(cls: type, config: Any, **options: Any) -> Any:
+    def from_config(cls: Any, /, config: Any, **options: Any) -> Any:
         return tie(getattr(stock, FROM_CONFIG).__func__(cls, config, **options))
 
-    def from_pretrained(cls: type, path: Any, *arguments: Any, config: Any, **options: Any) -> Any:
+    def from_pretrained(
+        cls: Any, /, path: Any, *arguments: Any, config: Any, **options: Any
+    ) -> Any:
         changed = {**options, "config": unlocked(config), "output_loading_info": True}
         model, info = stock.from_pretrained.__func__(cls, path, *arguments, **changed)
         reshaped = [each if isinstance(each, str) else each[0] for each in info["mismatched_keys"]]
         tie(model, {*info["missing_keys"], *reshaped})
         return (model, info) if options.get("output_loading_info") else model
 
-    members = {"__new__": construct, "__module__": stock.__module__}
-    members |= {FROM_CONFIG: classmethod(from_config)}
-    return type(
-        stock.__name__, (stock,), members | {"from_pretrained": classmethod(from_pretrained)}
-    )
+    members: Fields = {"__new__": construct, "__module__": stock.__module__}
+    members[FROM_CONFIG] = classmethod(from_config)
+    members["from_pretrained"] = classmethod(from_pretrained)
+    return type(stock.__name__, (stock,), members)
 
 
 @functools.cache
@@ -255,7 +256,7 @@ def blank(stock: Any) -> Any:
     return object.__new__(config_class(stock))
 
 
-class FourierActConfig(PretrainedConfig):
+class FourierActConfig(PretrainedConfig):  # type: ignore[no-untyped-call]
     """The way in. It returns a config that leads the Auto classes to the loaders above."""
 
     @classmethod

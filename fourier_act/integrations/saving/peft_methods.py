@@ -149,14 +149,19 @@ def load(method: Any, model: Any, *args: Any, **options: Any) -> Any:
     given = by_name(method, model, *args, **options)
     name, saved = given.get("adapter_name") or "default", _read_record(given)
     adapters.adopt_trained_curves(model)
-    if saved is not None and name in getattr(model, "peft_config", ()):
+    resumes = name in getattr(model, "peft_config", ())
+    if saved is not None and resumes:
         _prepare_to_resume(model, name, saved)
     with holding(_loading, saved):
         result = method(model, *args, **options)
-    is_from_a_stock_model = saved is not None and not saved.recipes
-    trains = is_from_a_stock_model and given.get("is_trainable")
-    if trains and (curves := adapters.added_by_patch(base_of(model))):
-        adapters.give(model, name, curves)
+    if saved is None:
+        return result
+    if given.get("is_trainable"):
+        # An adapter of a stock model meets the patch for the first time, as a new one does.
+        if not saved.recipes and (curves := adapters.added_by_patch(base_of(model))):
+            adapters.give(model, name, curves)
+    elif saved.own and not resumes:  # transformers makes every parameter that it loads train.
+        adapters.freeze(model, name)
     return result
 
 

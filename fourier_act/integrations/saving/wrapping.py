@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import torch
+
 from fourier_act.integrations.versions import require
 
 # No model of these can exist before they are imported, and nothing else of theirs is needed.
@@ -32,19 +34,29 @@ def declare(wrappers: Iterable[Wrapper]) -> None:
 
 def extend_libraries() -> None:
     """Import the libraries that are installed, and wrap what is not wrapped yet."""
-    for wrapper in list(_waiting):
+    present = set(filter(_imports, {_library_of(each) for each in _waiting}))
+    for wrapper in [each for each in _waiting if _library_of(each) in present]:
         module, _, path = wrapper.method.partition(":")
         class_name, name = path.split(".")
-        library = module.partition(".")[0]
-        if library in _ONLY_IF_IMPORTED and library not in sys.modules:
-            continue
-        try:
-            owner = getattr(importlib.import_module(module), class_name)
-            found = getattr(owner, name)
-        except Exception:  # A library that is absent or broken must not stop a patch.
-            continue
-        _waiting.remove(wrapper)
-        setattr(owner, name, _wrapped(found, wrapper.function))
+        owner = getattr(sys.modules[module], class_name, None) if _imports(module) else None
+        if owner is not None and hasattr(owner, name):
+            _waiting.remove(wrapper)
+            setattr(owner, name, _wrapped(getattr(owner, name), wrapper.function))
+
+
+def _library_of(wrapper: Wrapper) -> str:
+    return wrapper.method.partition(".")[0]
+
+
+def _imports(module: str) -> bool:
+    if module in _ONLY_IF_IMPORTED and module not in sys.modules:
+        return False
+    try:
+        with torch.device("cpu"):  # The caller may be building a model on the meta device.
+            importlib.import_module(module)
+    except Exception:  # A library that is absent or broken must not stop a patch.
+        return False
+    return True
 
 
 def _wrapped(found: Any, wrapper: Callable[..., Any]) -> Any:
