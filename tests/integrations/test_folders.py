@@ -62,6 +62,18 @@ def test_the_folders_curve_is_loaded_whatever_config_is_given(tmp_path):
     assert "fourier_act" not in changed.to_dict()
 
 
+def test_a_model_may_lack_layers_of_the_saved_one_but_no_kind_of_place(tmp_path):
+    patched("llama")[0].save_pretrained(tmp_path)
+    assert len(fa.activation_parameters(AUTO.from_pretrained(tmp_path, num_hidden_layers=1))) == 1
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["fourier_act"]["activations"][0]["at"].append(
+        "tower.0.act"
+    )  # as a release may rename it
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=r"has no tower\.\*\.act"):
+        AUTO.from_pretrained(tmp_path)
+
+
 @pytest.mark.parametrize("name", ["llama", "bloom"])
 def test_from_config_builds_the_curve_at_its_start(tmp_path, name):
     model, x = patched(name, residual=True)

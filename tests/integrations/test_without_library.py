@@ -61,7 +61,8 @@ EDITS = {
     "base": ({"base": {"name": "__import__('os')"}}, "pip install fourier-act"),
     "harmonics": ({"arguments": {"harmonics": "2"}}, "a wrong harmonics"),
     "omega": ({"arguments": {"omega": float("nan")}}, "a wrong omega"),
-    "place": ({"at": ["elsewhere.act"]}, "none of the saved activations' places"),
+    "place": ({"at": ["elsewhere.act"]}, "has no elsewhere.act"),
+    "one place": ({"at": ["model.layers.0.mlp.act_fn", "moved.0.act"]}, "has no moved.*.act"),
 }
 
 

@@ -12,7 +12,7 @@ import functools
 import importlib
 import json
 import math
-from collections.abc import Iterator
+import re
 from pathlib import Path
 from typing import Any
 
@@ -129,19 +129,33 @@ def build(recipe: Fields, stock: Any) -> Curve:
     return Curve(recipe["arguments"], stock if is_stock else Base(recipe["base"]))
 
 
-def places(model: Any) -> Iterator[tuple[Fields, str, nn.Module, str]]:
-    """Each recipe with a path, owner and name. The model may have another head than was saved."""
+def install(model: Any) -> None:
+    """The model may have another head than was saved, so the record gets this one's paths."""
     record, owners = getattr(model.config, RECORD), dict(model.named_modules())
     old, new = f"{record['base_model_prefix']}.", f"{model.base_model_prefix}."
+    kinds: dict[str, bool] = {}  # of places, whatever their layer: whether the model has one
     for recipe in record["activations"]:
-        for saved in recipe["at"]:
-            for path in (saved, saved.removeprefix(old), new + saved):
-                outer, _, name = path.rpartition(".")
-                if outer in owners and not name.startswith("_"):
-                    if not callable(getattr(owners[outer], name, None)):
-                        raise needs_library(f"a curve inside the code of {outer}")
-                    yield recipe, path, owners[outer], name
-                    break
+        paths, recipe["at"] = recipe["at"], []
+        for saved in paths:
+            spellings = saved, saved.removeprefix(old), new + saved
+            found = [path for path in spellings if path.rpartition(".")[0] in owners][:1]
+            kind = re.sub(r"\d+", "*", saved)
+            kinds[kind] = kinds.get(kind, False) or bool(found)
+            for outer, _, name in (path.rpartition(".") for path in found):
+                if name.startswith("_") or not callable(
+                    stock := getattr(owners[outer], name, None)
+                ):
+                    raise needs_library(f"a curve inside the code of {outer}")
+                setattr(owners[outer], name, build(recipe, stock))
+            recipe["at"] += found
+    is_as_saved = type(model).__name__ in (model.config.architectures or ())
+    if not (all if is_as_saved else any)(kinds.values()):
+        raise ValueError(
+            f"{type(model).__name__} has no {min(kinds, key=kinds.__getitem__)}, where a curve "
+            "was saved. Load it with the release of transformers that config.json names"
+        )
+    record["activations"] = [recipe for recipe in record["activations"] if recipe["at"]]
+    record["base_model_prefix"] = model.base_model_prefix
 
 
 def refuse_training(gradient: Tensor) -> None:
@@ -154,21 +168,20 @@ def refuse_training(gradient: Tensor) -> None:
 def tie(model: Any, missing: Any = ()) -> Any:
     """transformers fills each place apart. Those of one series then get the same tensors."""
     shared: dict[tuple[Any, str], list[nn.Module]] = {}
-    for recipe, path, owner, name in places(model):
-        for key in tensors_of(curve := getattr(owner, name)):
-            if f"{path}.{key}" in missing:
-                raise ValueError(f"the checkpoint lacks {path}.{key}")
-            shared.setdefault((recipe.get("series", recipe["at"][0]), key), []).append(curve)
-    if not shared:
-        raise ValueError(f"{type(model).__name__} has none of the saved activations' places")
+    for recipe in getattr(model.config, RECORD)["activations"]:
+        for path in recipe["at"]:
+            for key in tensors_of(curve := model.get_submodule(path)):
+                if f"{path}.{key}" in missing:
+                    raise ValueError(f"the checkpoint lacks {path}.{key}")
+                shared.setdefault((recipe.get("series", recipe["at"][0]), key), []).append(curve)
     for (_, key), curves in shared.items():
         tensors = [getattr(curve, key) for curve in curves]
-        is_offloaded = any(hasattr(curve, "_hf_hook") and tensors[0].is_meta for curve in curves)
+        is_offloaded = tensors[0].is_meta and hasattr(curves[0], "_hf_hook")
         if len({each.device for each in tensors}) == 1 and not is_offloaded:
             for curve in curves:
                 setattr(curve, key, tensors[0])
-        else:
-            for each in (each for each in tensors if each.requires_grad and len(tensors) > 1):
+        elif len(tensors) > 1 and tensors[0].requires_grad:
+            for each in tensors:
                 each.register_hook(refuse_training)
     return model
 
@@ -202,9 +215,7 @@ def loader(stock: Any) -> Any:
     """Stands for a model class in the Auto classes. What it builds is of that class itself."""
 
     def construct(_: type, config: Any, *arguments: Any, **options: Any) -> Any:
-        model = stock(unlocked(config), *arguments, **options)
-        for recipe, _path, owner, name in list(places(model)):
-            setattr(owner, name, build(recipe, getattr(owner, name)))
+        install(model := stock(unlocked(config), *arguments, **options))
         return model
 
     def from_config(cls: Any, /, config: Any, **options: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -185,11 +186,15 @@ def _without_refusal(options: dict[str, Any]) -> dict[str, Any]:
 def _reserve(model: Any, root: str, record: dict[str, Any]) -> list[Group]:
     """Put a receiver in each place. The model may have another head than the one that was saved."""
     base, groups = record["base_model_prefix"] + ".", []
+    kinds: dict[str, bool] = {}  # of places, whatever their layer: whether the model has one
     for recipe in record["activations"]:
         sites = []
         for saved in recipe["at"]:
             spellings = (saved, saved.removeprefix(base), f"{model.base_model_prefix}.{saved}")
-            sites += [site for each in spellings if (site := site_at(model, root + each))][:1]
+            found = [site for each in spellings if (site := site_at(model, root + each))][:1]
+            kind = re.sub(r"\d+", "*", saved)
+            kinds[kind] = kinds.get(kind, False) or bool(found)
+            sites += found
         if sites:
             # Each tower of a model numbers its own series.
             groups.append(({**recipe, "series": (root, recipe.get("series"))}, sites))
@@ -197,6 +202,11 @@ def _reserve(model: Any, root: str, record: dict[str, Any]) -> list[Group]:
         raise ValueError(
             f"{type(model).__name__} has none of the saved activations' places, "
             f"such as {record['activations'][0]['at'][0]}"
+        )
+    if type(model).__name__ in (model.config.architectures or ()) and not all(kinds.values()):
+        raise ValueError(
+            f"{type(model).__name__} has no {min(kinds, key=kinds.__getitem__)}, where an "
+            "activation was saved. Load it with the release of transformers that config.json names"
         )
     with quietly():
         built = [(build(recipe, sites[0].layer), sites) for recipe, sites in groups]
