@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
+from peft.utils.hotswap import hotswap_adapter
 from support.paths import DATA
 from support.zoo import TOKENS, as_if_trained, build, patched
 from torch.testing import assert_close
@@ -221,6 +222,28 @@ def test_an_adapter_may_not_change_the_activation_of_others(tmp_path):
     with pytest.raises(ValueError, match="other adapters"):
         model.load_adapter(tmp_path, "second")
     assert_close(logits(model), expected)
+
+
+def test_a_hot_swap_needs_the_same_activations(tmp_path):
+    (source := peft.get_peft_model(patched("llama", "mish")[0], lora())).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="use load_adapter"):
+        hotswap_adapter(peft.get_peft_model(stock(), lora()), str(tmp_path), "default")
+    model = peft.get_peft_model(patched("llama", "mish")[0], lora())
+    hotswap_adapter(model, str(tmp_path), "default")
+    assert_close(logits(model), logits(source))
+    adapted().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="use load_adapter"):
+        hotswap_adapter(adapted(), str(tmp_path), "default")
+
+
+def test_a_model_whose_adapters_are_all_deleted_takes_a_new_one():
+    model = as_if_trained(second_adapter(with_a_curve()))
+    model.delete_adapter("second")
+    model.delete_adapter("default")
+    model.add_adapter("new", lora(init_lora_weights=True))
+    model.set_adapter("new")
+    assert len(training(model)) == 1
+    assert_close(logits(model), logits(with_a_curve()))
 
 
 @pytest.mark.parametrize("base_has_it", [False, True])

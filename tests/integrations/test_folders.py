@@ -5,6 +5,7 @@ import inspect
 import json
 import subprocess
 import sys
+from operator import attrgetter
 
 import peft
 import pytest
@@ -145,8 +146,7 @@ def test_a_curve_on_several_devices_runs_and_does_not_train(tmp_path, on_two_dev
 
 def method_of(wrapper):
     module, _, path = wrapper.method.partition(":")
-    owner, name = path.split(".")
-    return getattr(getattr(pytest.importorskip(module), owner), name)
+    return attrgetter(path)(pytest.importorskip(module))
 
 
 def test_each_method_of_the_table_is_wrapped_once_and_keeps_its_signature():

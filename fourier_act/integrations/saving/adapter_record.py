@@ -108,6 +108,19 @@ def taken(fields: dict[str, Any]) -> tuple[dict[str, Any], AdapterRecord]:
     return fields | saved.get("replaced", {}), AdapterRecord(recipes, own, is_applied=False)
 
 
+def are_alike(one: AdapterRecord, other: AdapterRecord) -> bool:
+    """Whether the two adapters differ only in their weights."""
+
+    def essence(record: AdapterRecord) -> list[object]:
+        own = set(map(plain_path, record.own))
+        return [
+            (_settings(each), each["at"], each["at"][0] in own or each.get("state"))
+            for each in record.recipes
+        ]
+
+    return essence(one) == essence(other)
+
+
 def apply_record(base: nn.Module, record: AdapterRecord, has_others: bool) -> None:
     """Patch the base model as it was when the adapter was saved, unless it is so already.
 

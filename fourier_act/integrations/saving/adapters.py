@@ -59,7 +59,8 @@ def _is_peft_model(model: Any) -> bool:
 def base_of(model: Any) -> Any:
     """The model that a PEFT model, or the tuner in one, adapts."""
     if _is_peft_model(model):
-        return base_of(model.get_base_model())
+        is_known = model.active_adapter in model.peft_config  # not once all are deleted
+        return base_of(model.get_base_model() if is_known else model.base_model)
     is_a_tuner = type(model).__module__.startswith("peft.") and hasattr(model, "model")
     return base_of(model.model) if is_a_tuner else model
 

@@ -54,6 +54,10 @@ class CurveHolder(ModulesToSaveWrapper):
             if isinstance(module, FourierActivation) and not module.learn_omega
         ]
 
+    def check_set_adapter(self, adapter_name: str | list[str]) -> str | None:
+        """PEFT refuses an empty list, and passes one itself once every adapter is deleted."""
+        return super().check_set_adapter(adapter_name) if adapter_name else None
+
     def enable_adapters(self, enabled: bool) -> None:
         """Some releases make the base model's curve train while the adapters are off."""
         super().enable_adapters(enabled)

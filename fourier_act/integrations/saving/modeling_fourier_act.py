@@ -142,9 +142,8 @@ def install(model: Any) -> None:
             kind = re.sub(r"\d+", "*", saved)
             kinds[kind] = kinds.get(kind, False) or bool(found)
             for outer, _, name in (path.rpartition(".") for path in found):
-                if name.startswith("_") or not callable(
-                    stock := getattr(owners[outer], name, None)
-                ):
+                stock = None if name.startswith("_") else getattr(owners[outer], name, None)
+                if not callable(stock):
                     raise needs_library(f"a curve inside the code of {outer}")
                 setattr(owners[outer], name, build(recipe, stock))
             recipe["at"] += found
@@ -256,9 +255,8 @@ def config_class(stock: Any) -> Any:
     for name, mapping in vars(modeling_auto).items():
         if name.startswith("MODEL_") and name.endswith("_MAPPING") and stock in mapping:
             found = mapping[stock]
-            loaders = (
-                tuple(map(loader, found)) if isinstance(found, tuple | list) else loader(found)
-            )
+            are_several = isinstance(found, tuple | list)
+            loaders = tuple(map(loader, found)) if are_several else loader(found)
             mapping.register(kind, loaders, exist_ok=True)
     return kind
 

@@ -98,9 +98,9 @@ def _making(
         result = call()
     for parameter, trains in trained.items():  # PEFT gives them all the new adapter's mode.
         parameter.requires_grad_(trains)
-    # A config that was copied from another adapter's, as for a reference, has that one's curves.
     curves = at_paths(curves_in(base), own_paths(config) if saved is None else saved.own)
-    if saved is None:
+    # A config that was copied from another adapter's, as for a reference, has just its curves.
+    if saved is None and (noted is None or len(configs) == 1):
         curves |= adapters.added_by_patch(base) | adapters.copied_by_peft(base, name)
     model.peft_config[name] = adapter_record.with_record(model.peft_config[name], AdapterRecord())
     adapters.give(model, name, curves)
@@ -192,6 +192,19 @@ def _prepare_to_resume(model: Any, name: str, saved: AdapterRecord) -> None:
     if saved.recipes:
         adapter_record.apply_record(base, saved, has_others=len(model.peft_config) > 1)
         adapters.give(model, name, at_paths(curves_in(base), saved.own))
+
+
+def check_hotswap(method: Any, *args: Any, **options: Any) -> Any:
+    present, new = map(record_in, list(by_name(method, *args, **options).values())[:2])
+    if new and new.recipes:
+        # Only transformers' `load_adapter` swaps an adapter's own curves too.
+        drops_curves = new.own and _loading.get() is None
+        if drops_curves or not (present and adapter_record.are_alike(present, new)):
+            raise ValueError(
+                "a hot swap cannot bring the activations that this adapter was trained with: "
+                "use load_adapter"
+            )
+    return method(*args, **options)
 
 
 # Saving and merging

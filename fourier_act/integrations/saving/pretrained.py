@@ -70,10 +70,9 @@ def load_model(load: Callable[..., Any], model_class: Any, *args: Any, **options
     adapter = (options.get("adapter_kwargs") or {}).get(_ADAPTER)
     if not (saved := _config_fields(path, hub)) and (base := _base_of_adapter(path, hub)):
         path, adapter, saved = base, path, _config_fields(base, hub)
-    is_a_path = config is not None and not hasattr(config, "to_dict")
-    if not has_record(saved) and not has_record(
-        _config_fields(config, hub) if is_a_path else config
-    ):
+    if not hasattr(config, "to_dict"):  # It may be a path.
+        config = _config_fields(config, hub)
+    if not (has_record(saved) or has_record(config)):
         return load(model_class, *args, **options)
 
     require("transformers", "loading a model with new activations")

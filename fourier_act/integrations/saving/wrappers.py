@@ -68,6 +68,8 @@ WRAPPERS = (
             "An adapter gets the curves that its folder holds, whatever config is given."),
     Wrapper(f"{_PEFT_MODEL}.load_adapter", peft_methods.load, ADAPTERS,
             "The same, for further adapters and for a Trainer that resumes."),
+    Wrapper("peft.utils.hotswap:check_hotswap_configs_compatible", peft_methods.check_hotswap,
+            ADAPTERS, "A hot swap takes only weights, and would run on other activations."),
     Wrapper(f"{_PEFT_MODEL}.save_pretrained", peft_methods.save, ADAPTERS,
             "The record has to say what the base model holds now."),
     Wrapper(f"{_TUNER}.merge_and_unload", peft_methods.merge, None,

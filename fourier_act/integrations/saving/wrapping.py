@@ -18,7 +18,7 @@ _ONLY_IF_IMPORTED = ("diffusers",)
 
 
 class Wrapper(NamedTuple):
-    method: str  # as module:Class.name
+    method: str  # as module:Class.name or module:name
     function: Callable[..., Any]  # which gets the library's own method as its first argument
     needed_for: str | None  # what would go wrong silently if the method had another name
     reason: str
@@ -37,8 +37,9 @@ def extend_libraries() -> None:
     present = set(filter(_imports, {_library_of(each) for each in _waiting}))
     for wrapper in [each for each in _waiting if _library_of(each) in present]:
         module, _, path = wrapper.method.partition(":")
-        class_name, name = path.split(".")
-        owner = getattr(sys.modules[module], class_name, None) if _imports(module) else None
+        class_name, _, name = path.rpartition(".")
+        owner = sys.modules[module] if _imports(module) else None
+        owner = getattr(owner, class_name, None) if class_name else owner
         if owner is not None and hasattr(owner, name):
             _waiting.remove(wrapper)
             setattr(owner, name, _wrapped(getattr(owner, name), wrapper.function))
