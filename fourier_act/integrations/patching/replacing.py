@@ -26,8 +26,7 @@ from fourier_act.integrations.patching.report import (
     treatment_note,
 )
 from fourier_act.integrations.saving.adapters import adopt_trained_curves
-from fourier_act.integrations.saving.places import put_in, replace
-from fourier_act.integrations.saving.record import watch_configs
+from fourier_act.integrations.saving.places import put_in, replace_and_note
 from fourier_act.modules.parameters import is_adapted
 
 
@@ -67,8 +66,7 @@ def replace_activations(
             warnings.warn(f"patch could not replace {missed}; its report says why", stacklevel=3)
         if isinstance(wanted, nn.Module) and share:
             wanted.to(placement(next(iter(chosen)).modules).device)
-        treatments = replace(model, modules, recompute)
-        watch_configs(model)
+        treatments = replace_and_note(model, modules, recompute)
         adopt_trained_curves(model)
         _check_at_first_forward(new)
 
