@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import stored_models
 from support.backends import kernel_calls
+from support.blocks import kept_tensors
 from support.paths import DATA
 from support.stored_models import TOKENS, X
 
@@ -62,9 +63,14 @@ def test_pickles_and_state_dicts_of_the_second_release(file, build):
 
 def test_what_the_second_release_fused_opens_fused():
     for name, (model, _, _) in torch.load(SECOND / "patched.pt", weights_only=False).items():
+        kept = len(kept_tensors(model, X.clone().requires_grad_()))
         with kernel_calls() as calls:
-            model(X.repeat(4096, 1, 1).requires_grad_()).sum().backward()
-        assert any(call.dx is not None for call in calls), name
+            model(X.clone().requires_grad_()).sum().backward()
+        if name == "rebuilt":
+            fa.unpatch(model)
+            assert kept < len(kept_tensors(model, X.clone().requires_grad_()))
+        else:
+            assert any(call.dx is not None for call in calls), name
 
 
 @pytest.mark.parametrize("name", ["fourier", "residual", "omega"])

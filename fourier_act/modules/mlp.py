@@ -31,11 +31,13 @@ from fourier_act.contract.op import (
 )
 from fourier_act.contract.private import exporting, transforming
 from fourier_act.modules import parallel
+from fourier_act.modules.adapted import is_adapted, live_module
 from fourier_act.modules.layers import (
     Layer,
     TracedActivation,
     dropout_rate,
     gate_binding,
+    is_intercepted,
     is_ordinary,
 )
 from fourier_act.modules.projections import Projection, projection_of
@@ -170,6 +172,8 @@ class _Between:
 
 
 def _between(activation: Layer, rate: float, packed: int, limits: Limits) -> _Between:
+    if is_adapted(activation) and not is_intercepted(activation):  # type: ignore[arg-type]
+        activation = live_module(activation)
     binding = gate_binding(activation, limits)
     op, table = binding or (IDENTITY, None)
     if rate or packed or limits:

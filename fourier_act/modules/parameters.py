@@ -1,11 +1,11 @@
 """A model's activation parameters."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from torch import nn
 
 from fourier_act.contract import private
+from fourier_act.modules.adapted import is_adapted, live_module
 from fourier_act.modules.base import Activation
 from fourier_act.modules.layers import TracedActivation
 from fourier_act.modules.maxout import Maxout
@@ -40,16 +40,3 @@ def live_modules(module: nn.Module, wanted: Callable[[nn.Module], bool]) -> Iter
     for child in children:
         if child is not None:
             yield from live_modules(child, wanted)
-
-
-def is_adapted(module: object) -> bool:
-    """Whether it is PEFT's holder of a module and of each adapter's copy of it."""
-    return type(module).__name__ in ("CurveHolder", "ModulesToSaveWrapper")
-
-
-def live_module(holder: Any) -> nn.Module:
-    """The module that such a holder calls now."""
-    own = [name for name in holder.active_adapters if name in holder.modules_to_save]
-    is_off = holder.disable_adapters or not own
-    live: nn.Module = holder.original_module if is_off else holder.modules_to_save[own[0]]
-    return live

@@ -127,7 +127,7 @@ def test_the_hooks_of_a_device_map_run(library, patched_first):
                 hook.post_forward = lambda _, y, path=path, to=moves[-1]: to.append(path) or y
     with kernel_calls() as calls:
         assert_close(run(model), run(original), rtol=1e-4, atol=1e-4)
-    assert calls or not patched_first
+    assert calls or library == "diffusers"  # whose MLP has its activation in a hooked submodule
     assert moves[0] == moves[1] != []
 
 

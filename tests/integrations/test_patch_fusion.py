@@ -145,9 +145,7 @@ def twins(model):
     return model, fused, fa.patch(fused)
 
 
-@pytest.mark.parametrize(
-    "kind", [Mlp, Gated, Functional, AmongOtherCode, ReturnsTheHiddenValueIfAsked]
-)
+@pytest.mark.parametrize("kind", [Mlp, Gated, Functional, ReturnsTheHiddenValueIfAsked])
 def test_a_users_own_mlp_is_fused(kind):
     model, fused, report = twins(kind())
     assert "in a fused MLP" in str(report)
@@ -163,9 +161,6 @@ def test_a_users_own_mlp_is_fused(kind):
 @pytest.mark.parametrize(
     "build",
     [
-        ReadsTheHiddenValueTwice,
-        Stores,
-        Branches,
         AddsInPlace,
         CountsOnInPlace,
         lambda: Mlp(Steps()),
@@ -180,8 +175,20 @@ def test_what_would_change_or_gain_nothing_is_left(build):
     assert_close(outcome(fused), outcome(model), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("kind", [Inherits, AsksForAType, Logs, ProjectsWithoutGradients])
-def test_code_that_a_trace_cannot_show_runs_as_it_is(kind):
+@pytest.mark.parametrize(
+    "kind",
+    [
+        AmongOtherCode,
+        ReadsTheHiddenValueTwice,
+        Stores,
+        Branches,
+        Inherits,
+        AsksForAType,
+        Logs,
+        ProjectsWithoutGradients,
+    ],
+)
+def test_any_other_code_runs_as_it_is(kind):
     model, fused, report = twins(kind())
     assert "rebuilt in backward for fc2" in str(report)
     assert_close(outcome(fused), outcome(model))
@@ -201,11 +208,13 @@ def test_each_activation_of_transformers_keeps_its_values(name):
 
 def test_several_operators_become_one_kernel_outside_an_mlp_too():
     model, fused, report = twins(Stores(ACT2FN["gelu_new"]))
-    assert str(report) == "Replaced 1:\n  act: NewGELUActivation() -> fa.GELUTanh()"
+    assert str(report) == (
+        "Fused 1:\n  act: NewGELUActivation() -> fa.GELUTanh(), rebuilt in backward for fc2"
+    )
     assert isinstance(fused.act, type(model.act))
     with kernel_calls() as calls:
         assert_close(outcome(fused), outcome(model))
-    assert len(calls) == 2
+    assert len(calls) == 3
 
 
 LAYERS = {
@@ -295,12 +304,16 @@ def test_convolutions_of_one_pixel_keep_their_layout(layout):
     assert_close(fused(x), model[2](F.leaky_relu(model[0](x), 0.25)))
 
 
-@pytest.mark.parametrize("act", [nn.ReLU, Steps])
-def test_recompute_serves_any_activation_and_goes_away_again(act):
+class RowwiseSteps(Steps):
+    rowwise = True
+
+
+@pytest.mark.parametrize("act", [nn.ReLU, RowwiseSteps])
+def test_recompute_serves_an_activation_that_gains_nothing_else_and_goes_away_again(act):
     fused = copy.deepcopy(model := Mlp(act()))
     assert fa.patch(fused, recompute=True).replaced
     assert_close(outcome(fused), outcome(model))
-    assert not fa.patch(fused).replaced
+    assert not fa.patch(fused, recompute=False).replaced
     assert type(fused) is Mlp
 
 

@@ -86,7 +86,7 @@ def test_an_activation_is_found_whatever_shape_it_asks_for(kind):
     assert (paths(report.replaced), report.left) == (["1"], [])
     with kernel_calls() as calls:
         assert_close(outcome(fused), outcome(model))
-    assert len(calls) == 2
+    assert len(calls) == 3  # forward, again for the norm that reads it, and backward
     assert paths(fa.patch(fused, "fourier", residual=True).replaced) == ["1"]
     assert_close(fused(AUDIO), model(AUDIO))
 

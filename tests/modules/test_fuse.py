@@ -292,3 +292,50 @@ def test_a_module_on_the_meta_device_is_fused_once_it_is_loaded():
     fused.load_state_dict(Snake().state_dict(), assign=True)
     assert is_fused(fused, on_kinks(torch.float32))
     assert_same(fused, Snake(), on_kinks(torch.float32))
+
+
+class Function(nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.formula = formula
+
+    def forward(self, x):
+        return self.formula(x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "formula",
+    [lambda x: nn.functional.silu(x.clamp(min=-80)), lambda x: torch.where(x > 0, x, 0)],
+    ids=["clamp", "where"],
+)
+def test_a_guard_against_infinity_or_nan_stays(formula):
+    x = torch.tensor([-torch.inf, torch.inf, torch.nan, -90, 0.5], requires_grad=True)
+    torch.testing.assert_close(fa.fuse(Function(formula))(x), formula(x), equal_nan=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["cpu", "triton"], indirect=True)
+def test_functions_of_constants(backend):
+    def formula(x):
+        roots = torch.full_like(x, 3.0).sqrt() + (x * 0 + 2).sqrt() + (x - x + 1).sigmoid()
+        return torch.where(x * 0 + 1 > 0, x.sin() * roots, x)
+
+    x = torch.linspace(-3, 3, 9, device=backend.device, requires_grad=True)
+    fused = fa.fuse(Function(formula))
+    assert_same(fused, Function(formula), x)
+    assert is_fused(fused, x)
+
+
+def test_parameters_in_a_list():
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.slopes = nn.ParameterList([torch.tensor(0.3)])
+
+        def forward(self, x):
+            return torch.where(x > 0, x, self.slopes[0] * x)
+
+    module, x = Scaled(), torch.linspace(-3, 3, 9, requires_grad=True)
+    assert_same(fused := fa.fuse(module), module, x)
+    assert is_fused(fused, x)

@@ -270,6 +270,8 @@ def test_a_copy_is_fused_and_has_its_own_parameters(x):
 LOAD = """
 import sys, warnings, torch
 from support.written import is_fused
+import fourier_act.fuser.running
+fourier_act.fuser.running.FEW_IN_TRAINING = 0
 for module, x, y in torch.load(sys.argv[1], weights_only=False):
     with warnings.catch_warnings(record=True) as caught:
         torch.testing.assert_close(module(x), y)

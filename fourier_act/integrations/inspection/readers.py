@@ -1,4 +1,4 @@
-"""The layers next to an activation that is in no block: what feeds it, and what keeps its output."""
+"""The layers next to an activation: the one that feeds it, and those that keep its output."""
 
 import operator
 from itertools import islice
@@ -39,7 +39,7 @@ class Neighbours(NamedTuple):
 
 def neighbours_of(site: Site, graphs: Graphs) -> Neighbours:
     near = set(islice(reversed(site.modules), _MOST_LEVELS))
-    readers, sources = [], {}
+    readers, sources = list[Reader](), {}
     for module, method, nodes in calls_around(site, graphs):
         if module not in near or (readers and module is not readers[0].module):
             break
@@ -79,7 +79,7 @@ def _passes_on(node: fx.Node) -> bool:
     """Whether its result is its operand, or a cast of that."""
     layer = layer_of(node)
     if node.target is F.dropout:
-        return not node.kwargs.get("p")
+        return not (node.kwargs.get("p") and node.kwargs.get("training"))
     is_idle = type(layer) is nn.Identity or (type(layer) is nn.Dropout and not layer.p)
     return is_idle or node.target == "to"
 

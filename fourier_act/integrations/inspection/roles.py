@@ -23,7 +23,8 @@ from fourier_act.integrations.inspection.tracing import (
     trace,
 )
 from fourier_act.integrations.inspection.traits import name_of, traits_of
-from fourier_act.modules.parameters import is_adapted, is_ours
+from fourier_act.modules.adapted import is_adapted
+from fourier_act.modules.parameters import is_ours
 from fourier_act.modules.twins import own_class
 
 # Data flow cannot tell these from an MLP. A name is only ever a reason to leave an activation.
@@ -206,9 +207,11 @@ def _enters(call: LayerCall) -> bool:
     return not is_adapted(layer) and traits_of(layer) is None
 
 
-def calls_in(module: nn.Module, method: str, contrary: bool) -> dict[Any, list[fx.Node]]:
+def calls_in(
+    module: nn.Module, method: str, contrary: bool, training: bool = False
+) -> dict[Any, list[fx.Node]]:
     calls: dict[Any, list[fx.Node]] = {}
-    for node in trace(module, method, _enters, contrary=contrary).nodes:
+    for node in trace(module, method, _enters, training, contrary).nodes:
         if (call := call_of(node)) is not None:
             calls.setdefault(call.key, []).append(node)
     return calls
@@ -219,7 +222,7 @@ def operation_of(node: fx.Node) -> str:
 
 
 def projection_in(node: fx.Node) -> Mixing | None:
-    """How the node mixes channels. A submodule that was not entered does if it holds a projection."""
+    """How the node mixes channels. An unentered submodule does, if it holds a projection."""
     layer = layer_of(node)
     if any(node.target is function for function in _PROJECTING):
         return Mixing(axis=-1 if node.target is F.linear else 1)

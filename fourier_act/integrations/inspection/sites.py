@@ -12,8 +12,9 @@ from fourier_act.contract.op import COMPUTE_DTYPE
 from fourier_act.integrations.inspection.projections import mixing_of
 from fourier_act.integrations.inspection.tracing import INLINE, attributes, methods_using, trace
 from fourier_act.integrations.inspection.traits import FUNCTION_NAMES, Traits, traits_of
+from fourier_act.modules.adapted import is_adapted, live_module
 from fourier_act.modules.layers import is_intercepted
-from fourier_act.modules.parameters import is_adapted, is_ours, live_module
+from fourier_act.modules.parameters import is_ours
 
 Lineage = tuple[tuple[str, nn.Module], ...]  # names and modules, from the model down
 # Where a wrapper of PEFT's or PyTorch's holds the real module. Saved paths leave these out.

@@ -6,6 +6,7 @@ Which one it is comes from the tape of `fuse` alone.
 import re
 from collections.abc import Callable
 from functools import cache, partial
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -94,7 +95,7 @@ def traits_of(layer: Any) -> Traits | None:
 
 
 def formula_of(layer: Any) -> Formula | None:
-    """The one of the catalogue that a module or function computes now, if that has no parameters."""
+    """The one of the catalogue that the layer computes now, if that has no parameters."""
     if isinstance(layer, WrittenOut):
         return layer.formula
     if is_ours(layer):
@@ -130,6 +131,13 @@ def settings_of(layer: nn.Module) -> tuple[tuple[str, Any], ...]:
     return tuple(
         (n, v) for n, v in vars(layer).items() if n not in common and not n.startswith("_")
     )
+
+
+def comparable(setting: Any) -> Any:
+    """A copy of a module has other objects for its partial functions and bound methods."""
+    if isinstance(setting, partial):
+        return setting.func, setting.args, setting.keywords
+    return setting.__func__ if isinstance(setting, MethodType) else setting
 
 
 def _is_a_librarys(layer: nn.Module) -> bool:

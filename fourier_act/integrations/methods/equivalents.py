@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from fourier_act.fuser import CannotFuse, Fused, examine, fused_view, run_fused
-from fourier_act.integrations.inspection.traits import known_formula, settings_of
+from fourier_act.integrations.inspection.traits import comparable, known_formula, settings_of
 from fourier_act.modules.layers import Layer, is_intercepted
 from fourier_act.modules.parameters import is_ours
 from fourier_act.modules.twins import own_class
@@ -19,14 +19,14 @@ class Known:
     """Our module, for a function or a library's class that is known to compute its formula."""
 
     ours: nn.Module
-    code: Any  # the function, or the forward of the module's class
+    code: Any = None  # the forward of the module's class, unless it is for a function
     settings: tuple[tuple[str, Any], ...] = ()
 
     def in_place_of(self, layer: Any) -> Layer:
-        if layer is self.code:
+        if self.code is None:
             return self.ours
         is_same = isinstance(layer, nn.Module) and not is_intercepted(layer) and self._equals(layer)
-        return self.ours if is_same else layer  # type: ignore[no-any-return]
+        return self.ours if is_same else layer
 
     def forward(self, module: nn.Module, own: Any, x: Tensor) -> Any:
         return self.ours(x) if self._equals(module) else own(module, x)
@@ -37,7 +37,7 @@ class Known:
             return False
         for name, value in self.settings:
             now = layer.__dict__.get(name)
-            if now is not value and now != value:
+            if now is not value and comparable(now) != comparable(value):
                 return False
         return True
 
@@ -63,7 +63,7 @@ def equivalent_of(layer: Any) -> Equivalent | None:
         return None
     if (formula := known_formula(layer)) is not None:
         if not isinstance(layer, nn.Module):
-            return Known(formula.module(), layer)
+            return Known(formula.module())
         return Known(formula.module(), own_class(type(layer)).forward, settings_of(layer))
     if not isinstance(layer, nn.Module):
         return None

@@ -54,7 +54,7 @@ def read(module: nn.Module, code: Any, places: Places, device: str, code_of: Cod
 
 @dataclass(frozen=True)
 class _Arithmetic:
-    """Operators on one tensor and numbers. An operand in a list is the index of an earlier result."""
+    """Operators on one tensor and numbers. A list holds the index of an earlier result."""
 
     steps: tuple[tuple[Any, tuple[Any, ...], dict[str, Any]], ...]
 

@@ -42,7 +42,7 @@ _MOST_READINGS = 4
 
 @dataclass
 class Request:
-    """What `patch` asks of a method. Pickles hold these fields by name. Paths start at its module."""
+    """What `patch` asks of a method, by paths from its module. Pickles hold these fields."""
 
     # The activations that are to run in blocks, and whether each block keeps only its input.
     blocks: dict[Path, bool] = field(default_factory=dict)
@@ -197,7 +197,7 @@ def code_of(module: nn.Module, name: str) -> Any:
 def _on_shards(
     module: nn.Module, sources: dict[Path, Path], code: Any, args: Any, kwargs: Any
 ) -> Any:
-    """Calls the code. Under tensor parallelism, its curves know that they get one rank's columns."""
+    """Calls the code. Under tensor parallelism, its curves are told which columns they get."""
     if not sources:
         return code(module, *args, **kwargs)
     hidden = []
@@ -288,7 +288,8 @@ def requests_of(module: nn.Module) -> dict[str, Request]:
 def set_requests(module: nn.Module, requests: dict[str, Request]) -> None:
     """With none that asks for anything, the module is of its own class again."""
     module = original_of(module)
-    base, before = own_class(type(module)), type(module).forward
+    base: Any = own_class(type(module))
+    before = type(module).forward
     patches = {n: PatchedMethod(n, each) for n, each in requests.items() if each != Request()}
     vars(module)[PATCHES] = patches
     if not patches:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from torch import nn
@@ -57,7 +57,7 @@ class Treatment:
 def treat(
     model: nn.Module, sites: list[Site], recompute: bool | None, forced: Collection[Site] = ()
 ) -> dict[Site, Treatment]:
-    """With no `recompute`, a block stays as it was. A `forced` one is made even if it saves nothing."""
+    """With no `recompute`, a block stays as it was. A `forced` one need not save anything."""
     for owner in dict.fromkeys(site.owner for site in sites if site.inline):
         _rewrite_calls(owner)
     planner = _Planner(model, recompute)
@@ -91,7 +91,8 @@ def calls_a_block(module: nn.Module) -> bool:
 
 class _Planner:
     def __init__(self, model: nn.Module, recompute: bool | None) -> None:
-        self.model, self.recompute, self.graphs = model, recompute, cache(calls_in)
+        self.model, self.recompute = model, recompute
+        self.graphs = cache(partial(calls_in, training=True))
         self.requests: dict[nn.Module, dict[str, Request]] = {}
 
     def _request(self, module: nn.Module, method: str) -> Request:
@@ -211,7 +212,7 @@ class _Planner:
         is_a_kernel = isinstance(site.layer, Fused) or (
             is_fusable(site.layer) and not _keeps_its_output(site.layer)
         )
-        # Under a function mode PyTorch's encoder leaves its fast path, which gives zeros for padding.
+        # Under a function mode PyTorch's encoder leaves its fast path, which zeroes padding.
         has_encoder = any(isinstance(each, nn.TransformerEncoder) for each in module.modules())
         if (found.is_kernel or is_torchs or is_a_kernel) and not (
             has_encoder or obstacle_to_patching(module, method)
@@ -222,7 +223,7 @@ class _Planner:
 
 
 def _holders(site: Site) -> Iterator[tuple[nn.Module, Path]]:
-    """Its owner, and the parent of that, each with the site's path. A list has no code of its own."""
+    """Its owner and that one's parent, each with the site's path. A list has no code to patch."""
     path: Path = (site.name,)
     yield site.owner, path
     for depth in reversed(range(1, len(site.lineage))):

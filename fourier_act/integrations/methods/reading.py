@@ -20,7 +20,7 @@ from torch import nn
 from fourier_act.contract import private
 from fourier_act.integrations.inspection.projections import mixing_of
 from fourier_act.integrations.inspection.tracing import Path, inline_name
-from fourier_act.integrations.inspection.traits import FUNCTIONS, is_function
+from fourier_act.integrations.inspection.traits import FUNCTIONS, comparable, is_function
 from fourier_act.modules.base import parameter
 from fourier_act.modules.layers import is_intercepted
 
@@ -59,7 +59,7 @@ def is_plain(value: Any) -> bool:
 def _summary(value: Any) -> Any:
     """All that a method can learn of a value without going through a stand-in."""
     is_given = type(value) in _SCALARS or value is ABSENT or is_plain(value) or is_function(value)
-    return type(value), value if is_given else None
+    return type(value), comparable(value) if is_given else None
 
 
 def _layer_names(container: nn.Module) -> list[str]:
@@ -150,7 +150,7 @@ class Value:
         return partial(self._apply, getattr(torch, name))
 
     __neg__ = partialmethod(_apply, operator.neg)
-    __bool__ = __eq__ = __ne__ = partialmethod(_refuse, "it branches on a tensor")  # type: ignore[assignment]
+    __bool__ = __eq__ = __ne__ = partialmethod(_refuse, "it branches on a tensor")
     __hash__ = object.__hash__
 
 

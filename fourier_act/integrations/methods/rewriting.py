@@ -30,7 +30,7 @@ from fourier_act.integrations.inspection.traits import (
     name_of,
 )
 from fourier_act.integrations.methods.assumptions import Assumptions, assumptions_of
-from fourier_act.modules.parameters import is_adapted, live_module
+from fourier_act.modules.adapted import is_adapted, live_module
 from fourier_act.ops.router import activate
 
 UNSEEN = "it is a function call in a forward that a trace cannot show; make it a submodule"
@@ -126,7 +126,7 @@ def _settings(function: Any) -> Any:
 
 
 def makes_no_call_for_none(module: nn.Module, method: str) -> bool:
-    """Whether its own code can serve that input, of which a trace on a placeholder tells nothing."""
+    """Whether its own code can serve that input, of which a placeholder tells nothing."""
     traced = trace(module, method, training=module.training, inputs=[None])
     return not any(call.inline for call in traced.calls)
 

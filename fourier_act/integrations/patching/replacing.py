@@ -27,7 +27,7 @@ from fourier_act.integrations.patching.report import (
 )
 from fourier_act.integrations.saving.adapters import adopt_trained_curves
 from fourier_act.integrations.saving.places import put_in, replace_and_note
-from fourier_act.modules.parameters import is_adapted
+from fourier_act.modules.adapted import is_adapted
 
 
 def replace_activations(

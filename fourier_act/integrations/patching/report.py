@@ -31,7 +31,7 @@ class Finding(NamedTuple):
 class PatchReport:
     """Each activation of the model is in one of the two lists. Print it for a summary.
 
-    After a patch that named no activation, `replaced` holds those that it fused. They stay in place.
+    After a patch that named no activation, `replaced` holds those that it fused, which stay.
     """
 
     replaced: list[Finding] = field(default_factory=list)
@@ -55,10 +55,11 @@ def _lines(entries: list[Finding], joint: str) -> list[str]:
     for entry in entries:
         pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", entry.path)
         groups.setdefault(entry._replace(path=pattern), []).append(entry.path)
-    return [
-        f"  {paths[0] or 'the model' if len(paths) == 1 else f'{pattern} ({len(paths)})'}: {found}{joint}{outcome}"
-        for (pattern, found, outcome), paths in groups.items()
-    ]
+    lines = []
+    for (pattern, found, outcome), paths in groups.items():
+        where = f"{pattern} ({len(paths)})" if len(paths) > 1 else paths[0] or "the model"
+        lines.append(f"  {where}: {found}{joint}{outcome}")
+    return lines
 
 
 def finding(site: Site, outcome: str) -> Finding:
@@ -107,7 +108,9 @@ def _obstacle_to_recompute(treatment: Treatment) -> str:
     for path in filter(None, (block.first, block.up, block.last)):
         if not can_replay(_as_projection(find(treatment.module, path))):
             return f"{path[-1]} cannot be called a second time"
-    activation = find(treatment.module, block.place) if block.activation == block.place else None
+    activation: Any = (
+        find(treatment.module, block.place) if block.activation == block.place else None
+    )
     if not (treatment.equivalent or is_fusable(activation) or can_replay(activation)):
         return "the activation cannot be called a second time"
     return ""

@@ -22,9 +22,10 @@ from fourier_act.integrations.saving.places import (
 )
 from fourier_act.integrations.saving.recipes import CUSTOM, build, recipe_of, recipes_for
 from fourier_act.integrations.saving.record import RECORD
+from fourier_act.modules.adapted import is_adapted
 from fourier_act.modules.base import same_values
 from fourier_act.modules.maxout import Maxout
-from fourier_act.modules.parameters import is_adapted, is_ours
+from fourier_act.modules.parameters import is_ours
 from fourier_act.ops.distributed import full_value
 
 _REFUSED = (

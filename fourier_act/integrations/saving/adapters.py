@@ -26,7 +26,8 @@ from fourier_act.integrations.saving.places import (
     without_adapters,
 )
 from fourier_act.integrations.saving.wrapping import check_wrapped
-from fourier_act.modules.parameters import is_adapted, is_ours
+from fourier_act.modules.adapted import is_adapted
+from fourier_act.modules.parameters import is_ours
 
 ADAPTERS = "an adapter of a model with new activations"
 

@@ -16,7 +16,7 @@ from fourier_act.integrations.saving.places import new_activations, without_adap
 from fourier_act.integrations.saving.pretrained import hub_options
 from fourier_act.integrations.saving.record import RECORD
 from fourier_act.integrations.saving.wrapping import by_name, check_wrapped, holding
-from fourier_act.modules.parameters import is_adapted, live_module
+from fourier_act.modules.adapted import is_adapted, live_module
 
 CONVERTING = "converting an adapter that has a curve"
 # The adapter whose curves an outer wrapper sees to, as PEFT's methods call one another.

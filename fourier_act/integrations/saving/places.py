@@ -13,7 +13,8 @@ from fourier_act.integrations.methods.planning import Treatment, treat
 from fourier_act.integrations.saving.recipes import CUSTOM, recipe_of
 from fourier_act.integrations.saving.spread import release
 from fourier_act.integrations.saving.wrapping import extend_libraries
-from fourier_act.modules.parameters import is_adapted, is_ours
+from fourier_act.modules.adapted import is_adapted
+from fourier_act.modules.parameters import is_ours
 
 # The attribute in which a module notes, by name, the activations that it had before any patch.
 BUILT = "_built_activations"

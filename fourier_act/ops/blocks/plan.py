@@ -110,7 +110,7 @@ def make_plan(backend: Backend, call: BlockCall, tensors: Tensors, may_tile: boo
     rows, may_tile = x.numel() // x.shape[-1], may_tile and bool(first and last)
     size = tile_rows(x, width, call.recompute) if may_tile else 0
     spans = _spans(rows, size or rows, takes_onednn) if may_tile and rows else [(0, rows)]
-    tiles = [_tile(op, *span, values, takes_onednn) for span in spans]
+    tiles = [_tile(op, start, stop, values, takes_onednn) for start, stop in spans]
     # A tracer or a selective checkpoint may hold on to a product's result.
     add: Add = Tensor.addmm_ if isinstance(backend, KernelBackend) else torch.addmm
     if isinstance(backend, KernelBackend) and first and len(tiles) == 1:
