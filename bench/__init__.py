@@ -2,7 +2,7 @@
 
 SUITES = (
     *("fourier", "catalogue", "gated", "fuse", "small", "neighbours", "sweep"),
-    *("curves", "blocks", "tuning", "model", "study", "patched", "peaks"),
+    *("curves", "blocks", "tuning", "model", "study", "patched", "architectures", "peaks"),
 )
 GPU_SUITES = ("bandwidth",)
 

@@ -92,7 +92,9 @@ def _report_codec(found: Report, outcome: Outcome) -> None:
     found.tables.append(Table(case, ("Form", "Time, ms", "Speed-up", "Kept, MB", "Peak, MB"), rows))
     found.panels[case] = time_bars(outcome.entries, fused)
     saved = 100 * (1 - (fused.measured.kept_bytes or 0) / (plain.measured.kept_bytes or 1))
+    lower = 100 * (1 - (outcome.saving("peak_bytes", PATCHED, PEER) or 1))
     found.targets += [
+        Target(case, "peak saved", lower, at_least=70, unit="%", device=None),
         Target(case, "speed-up", plain.time() / fused.time(), at_least=1.5),
         Target(case, "fewer bytes kept", saved, at_least=55, unit="%", device=None),
     ]
