@@ -21,10 +21,12 @@ Recipes = list[dict[str, Any]]
 
 def weight_files(folder: Path) -> list[Path]:
     """Those that its library would load."""
-    found = next((folder / name for name in _WEIGHTS if (folder / name).is_file()), None)
-    if found is None:
+    names = [name for name in _WEIGHTS if (folder / name).is_file()]
+    if not names:
         raise ValueError(f"it is a folder with none of {', '.join(_WEIGHTS)}")
-    if found.suffix != ".json":
+    if len({name.startswith("adapter") for name in names}) > 1:
+        raise ValueError("it holds both a model and an adapter: give the path of one weights file")
+    if (found := folder / names[0]).suffix != ".json":
         return [found]
     shards = _fields(found).get("weight_map")
     if not isinstance(shards, dict) or not all(map(_is_a_name, shards.values())):

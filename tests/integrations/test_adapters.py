@@ -117,6 +117,28 @@ def test_a_frozen_curve_stays_frozen():
         assert not training(second_adapter(base))
 
 
+def test_a_curve_that_was_frozen_for_one_adapter_can_train_with_the_next():
+    fa.activation_parameters(model := with_a_curve())[0].requires_grad_(False)
+    assert not training(model := second_adapter(model))
+    assert len(training(peft.get_peft_model(model.unload().requires_grad_(), lora()))) == 1
+
+
+def test_recompute_outlasts_adding_loading_and_merging_an_adapter(tmp_path):
+    def keeps_hidden_values(model):
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+            model(input_ids=tokens)
+        return any(each.numel() == tokens.numel() * model.config.intermediate_size for each in kept)
+
+    tokens = torch.ones(11, 31, dtype=torch.long)
+    assert keeps_hidden_values(adapted())
+    (model := adapted(recompute=True)).save_pretrained(tmp_path)
+    fa.patch(base := stock(), recompute=True)
+    assert not keeps_hidden_values(model)
+    assert not keeps_hidden_values(loaded := fa.load_adapter(base, tmp_path, is_trainable=True))
+    assert not keeps_hidden_values(loaded.merge_and_unload().requires_grad_())
+
+
 def test_a_curve_that_came_with_the_base_belongs_to_it(tmp_path):
     as_if_trained(with_a_curve()).save_pretrained(tmp_path)
     model = second_adapter(AUTO.from_pretrained(tmp_path))

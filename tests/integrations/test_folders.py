@@ -63,6 +63,15 @@ def test_the_folders_curve_is_loaded_whatever_config_is_given(tmp_path):
     assert "fourier_act" not in changed.to_dict()
 
 
+def test_a_folder_with_both_a_model_and_an_adapter_is_refused(tmp_path):
+    model, _ = patched("llama", residual=True)
+    model.save_pretrained(tmp_path)
+    peft.get_peft_model(AUTO.from_pretrained(tmp_path), peft.LoraConfig()).save_pretrained(tmp_path)
+    for load in (AUTO.from_pretrained, type(model).from_pretrained, fa.FourierActivation.load):
+        with pytest.raises(ValueError, match=r"holds both a model .*and an adapter"):
+            load(str(tmp_path))
+
+
 def test_a_model_may_lack_layers_of_the_saved_one_but_no_kind_of_place(tmp_path):
     patched("llama")[0].save_pretrained(tmp_path)
     assert len(fa.activation_parameters(AUTO.from_pretrained(tmp_path, num_hidden_layers=1))) == 1

@@ -33,6 +33,9 @@ def test_outputs_stay_and_every_series_learns(name, kind):
     if name == "resnet":  # Each block's last norm starts at zero, and lets no gradient through.
         for norm in (each for each in model.modules() if isinstance(each, nn.BatchNorm2d)):
             nn.init.ones_(norm.weight)
+    for mixture in model.modules():  # In transformers 4, each expert is a place and needs a token.
+        if isinstance(getattr(mixture, "experts", None), nn.ModuleList):
+            mixture.top_k = len(mixture.experts)
     expected = logits(model, x)
     places = len(fa.patch(model, "fourier", residual=True, **KINDS[kind]).replaced)
     found = logits(model, x)

@@ -2,9 +2,11 @@
 
 import math
 import runpy
+from types import SimpleNamespace
 
 import peft
 import pytest
+import torch
 import transformers
 from support import zoo
 from support.paths import ROOT
@@ -69,6 +71,39 @@ def test_sft_trains_saves_and_resumes_the_curve(tmp_path, tokenizer, tuned):
     )
     resumed.train(str(tmp_path / "sft" / "checkpoint-1"))
     assert_close(fa.activation_parameters(resumed.model), [curve])
+
+
+def test_a_trainer_undoes_the_cast_of_a_quantised_models_curve(tmp_path):
+    model = peft.get_peft_model(zoo.patched("llama", residual=True)[0], peft.LoraConfig())
+    model.is_quantized, model.hf_quantizer = True, SimpleNamespace(is_trainable=True)
+    model.hf_device_map = {"model": 0, "lm_head": 1}  # so that the trainer does not move it
+    (curve,) = fa.activation_parameters(model)
+    curve.data = curve.data.bfloat16()
+    transformers.Trainer(model, transformers.TrainingArguments(str(tmp_path), **SETTINGS))
+    assert curve.dtype == torch.float32
+
+
+def test_qlora_trains_the_curve_in_float32(tmp_path, tokenizer, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")  # transformers 4 would leave it set
+    zoo.build("llama")[0].save_pretrained(tmp_path)
+    in_4_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    base = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, quantization_config=in_4_bits, device_map="cpu"
+    )
+    base.hf_device_map = {"": "cpu"}  # transformers 5 sets it only for several devices
+    fa.patch(base, "fourier", residual=True)
+    trainer = trl.SFTTrainer(
+        base,
+        trl.SFTConfig(str(tmp_path), **{**SETTINGS, "bf16": True}),
+        train_dataset=datasets.Dataset.from_dict(TEXTS),
+        processing_class=tokenizer,
+        peft_config=peft.LoraConfig(task_type="CAUSAL_LM"),
+    )
+    trainer.train()
+    (curve,) = fa.activation_parameters(trainer.model)
+    assert curve.dtype == torch.float32
+    assert (curve != curve.bfloat16()).any()
 
 
 @pytest.mark.parametrize("from_disk", [False, True])

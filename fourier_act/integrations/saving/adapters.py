@@ -19,7 +19,6 @@ from fourier_act.integrations.saving.adapter_record import (
 )
 from fourier_act.integrations.saving.places import (
     belongs_to_base,
-    leave_to_base,
     new_activations,
     places_in,
     plain_path,
@@ -30,6 +29,7 @@ from fourier_act.modules.adapted import is_adapted
 from fourier_act.modules.parameters import is_ours
 
 ADAPTERS = "an adapter of a model with new activations"
+_FROZEN = "_stays_frozen"  # the attribute of a curve that its user froze
 
 
 class Place(NamedTuple):
@@ -96,7 +96,10 @@ def added_by_patch(base: nn.Module) -> Curves:
     return _those(
         curves_in(base),
         lambda curve, place: (
-            curve in new and bool(_learned(curve)) and not belongs_to_base(place.owner, place.name)
+            curve in new
+            and bool(_learned(curve))
+            and not belongs_to_base(place.owner, place.name)
+            and (is_adapted(place.held) or not vars(curve).get(_FROZEN))
         ),
     )
 
@@ -106,13 +109,12 @@ def copied_by_peft(base: nn.Module, adapter: str) -> Curves:
     return _those(curves_in(base), lambda _, place: adapter in _copies(place))
 
 
-def leave_frozen_curves(base: nn.Module) -> None:
+def note_frozen_curves(base: nn.Module) -> None:
     """Before PEFT freezes everything. A model that is frozen whole says nothing of its curves."""
     if any(each.requires_grad for each in base.parameters()):
-        for curve, places in added_by_patch(base).items():
-            if not _trains(curve) and not any(is_adapted(place.held) for place in places):
-                for place in places:
-                    leave_to_base(place.owner, place.name)
+        for curve, places in curves_in(base).items():
+            if not any(is_adapted(place.held) for place in places):
+                vars(curve)[_FROZEN] = not _trains(curve)
 
 
 def _those(curves: Curves, test: Callable[[nn.Module, Place], bool]) -> Curves:

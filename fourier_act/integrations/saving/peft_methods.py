@@ -89,7 +89,7 @@ def _making(
     if config.is_adaption_prompt and len(configs) > 1 and curves_in(base):
         raise ValueError("PEFT cannot switch curves between adaption prompts: give each a model")
     if len(configs) == 1:
-        adapters.leave_frozen_curves(base)
+        adapters.note_frozen_curves(base)
     if saved is not None:
         adapter_record.apply_record(base, saved, has_others=len(configs) > 1)
     holders = [module for module in base.modules() if is_adapted(module)]

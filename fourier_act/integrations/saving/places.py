@@ -18,7 +18,7 @@ from fourier_act.modules.parameters import is_ours
 
 # The attribute in which a module notes, by name, the activations that it had before any patch.
 BUILT = "_built_activations"
-# The one in which it names those that a new adapter leaves alone: loaded ones, and frozen ones.
+# The one in which it names those that a new adapter leaves alone, since they were loaded.
 _OF_THE_BASE = "_activations_of_the_base"
 _FUNCTION = "a function"
 

@@ -68,7 +68,8 @@ def load_model(load: Callable[..., Any], model_class: Any, *args: Any, **options
         return load(model_class, *args, **options)
     path, config, hub = given[_PATH], options.get("config"), hub_options(options)
     adapter = (options.get("adapter_kwargs") or {}).get(_ADAPTER)
-    if not (saved := _config_fields(path, hub)) and (base := _base_of_adapter(path, hub)):
+    saved = _config_fields(path, hub)
+    if not saved and (base := _adapter_fields(path, hub).get("base_model_name_or_path")):
         path, adapter, saved = base, path, _config_fields(base, hub)
     if not hasattr(config, "to_dict"):  # It may be a path.
         config = _config_fields(config, hub)
@@ -76,6 +77,11 @@ def load_model(load: Callable[..., Any], model_class: Any, *args: Any, **options
         return load(model_class, *args, **options)
 
     require("transformers", "loading a model with new activations")
+    if _adapter_fields(path, hub):
+        raise ValueError(
+            f"{path} holds both a model with new activations and an adapter: "
+            "move the adapter_* files to a folder of their own"
+        )
     options.pop(_PATH, None)
     # transformers would load an adapter before the curves are in their places.
     for_adapter = {**(options.pop("adapter_kwargs", None) or {})}
@@ -111,13 +117,13 @@ def _config_fields(path: Any, hub: dict[str, Any]) -> dict[str, Any]:
     return {}
 
 
-def _base_of_adapter(path: Any, hub: dict[str, Any]) -> Any:
+def _adapter_fields(path: Any, hub: dict[str, Any]) -> dict[str, Any]:
     from transformers.utils.peft_utils import find_adapter_config_file
 
     with suppress(OSError, TypeError, ValueError):
         if path is not None and (file := find_adapter_config_file(path, **hub)):
-            return json.loads(Path(file).read_bytes()).get("base_model_name_or_path")
-    return None
+            return dict(json.loads(Path(file).read_bytes()))
+    return {}
 
 
 def _load_recorded(

@@ -10,18 +10,30 @@ meets the locks in a saved config and refuses it.
 
 from typing import Any
 
+from torch import nn
+
 from fourier_act.integrations.saving import peft_methods, pretrained, record
 from fourier_act.integrations.saving.adapters import ADAPTERS
 from fourier_act.integrations.saving.peft_methods import CONVERTING
 from fourier_act.integrations.saving.places import new_activations
 from fourier_act.integrations.saving.record import SAVING
-from fourier_act.integrations.saving.wrapping import Wrapper
+from fourier_act.integrations.saving.wrapping import Wrapper, by_name
+from fourier_act.modules.base import Activation
 
 
 def _save_model(save: Any, model: Any, *args: Any, **options: Any) -> Any:
     """A transformers model that has adapters of its own saves only those."""
     with record.saving(model):
         return peft_methods.save(save, model, *args, **options)
+
+
+def _start_trainer(start: Any, *args: Any, **options: Any) -> Any:
+    model = by_name(start, *args, **options).get("model")
+    if getattr(model, "is_quantized", False) and isinstance(model, nn.Module):
+        for module in model.modules():
+            if isinstance(module, Activation):
+                module.to()  # Any conversion takes its 16-bit parameters to float32.
+    return start(*args, **options)
 
 
 def _refuse_diffusers(save: Any, model: Any, *args: Any, **options: Any) -> Any:
@@ -52,6 +64,8 @@ WRAPPERS = (
             "The file gets the record and the locks, and the config in memory gets neither."),
     Wrapper(f"{_MODEL}.load_adapter", peft_methods.load, None,
             "An adapter gets the curves that its folder holds, whatever config is given."),
+    Wrapper("transformers.trainer:Trainer.__init__", _start_trainer, None,
+            "For QLoRA, TRL has just cast all that trains to bfloat16, where small steps vanish."),
     Wrapper(f"{_PEFT_CONFIG}.to_dict", peft_methods.write_config, ADAPTERS,
             "PEFT writes only the fields that it knows."),
     Wrapper(f"{_PEFT_CONFIG}.from_peft_type", peft_methods.read_config, None,
