@@ -127,6 +127,14 @@ def saved_tensor_hooks() -> object:
     return _top_hooks(False) if _top_hooks else object()
 
 
+_forward_ad_is_on = _either(_native, "_is_fwd_grad_enabled", lambda: False)
+
+
+def may_be_in_a_function() -> bool:
+    """Whether an autograd Function's forward is running, such as a reentrant checkpoint's."""
+    return not (_forward_ad_is_on() or torch.is_inference_mode_enabled())
+
+
 def quick_apply(function: Any) -> Callable[..., Any]:
     """A Function's `apply`, without the wrappers that serve torch.func: a tenth of a small call."""
     if not _has(function, "_backward_cls"):

@@ -8,7 +8,7 @@ from torch.compiler import is_compiling
 
 from fourier_act.backends import PREFERRED, BackendUnavailable, requested
 from fourier_act.contract.op import COMPUTE_DTYPE
-from fourier_act.contract.private import transforming
+from fourier_act.contract.private import saved_tensor_hooks, transforming
 from fourier_act.fuser.errors import CannotFuse
 from fourier_act.fuser.kernels import kernel_for
 from fourier_act.fuser.programs import Computation, X
@@ -33,8 +33,10 @@ def run_fused(module: nn.Module, forward: Forward, x: Tensor) -> Tensor:
 
 def _is_small(elements: int) -> bool:
     """Never for a backend that was asked for by name."""
-    few = FEW_IN_TRAINING if torch.is_grad_enabled() else FEW_IN_INFERENCE
-    return elements <= few and not requested.name
+    if not torch.is_grad_enabled():
+        return elements <= FEW_IN_INFERENCE and not requested.name
+    # A checkpoint's replay has to save the same tensors, whichever backend is asked for by then.
+    return elements <= FEW_IN_TRAINING and not requested.name and saved_tensor_hooks() is None
 
 
 def fusable_trace(module: nn.Module, forward: Forward, x: Input) -> TapedCall | None:

@@ -46,9 +46,9 @@ class Projection:
         tensors, terms, called = self.tensors, self.terms, self.called
         y = linear(x, tensors[0], tensors[1]) if called is None else called(x)
         for (scale, rate), a, b in zip(terms, tensors[2::2], tensors[3::2], strict=True):
-            dtype = product_dtype(x)
+            dtype = product_dtype(x) if _may_cast(a, x) else a.dtype
             dropped = activate(Op("identity", dropout=rate), x) if rate else x
-            low = linear(dropped, a.to(dtype)) * scale
+            low = linear(dropped.to(dtype), a.to(dtype)) * scale
             y = (y + linear(low, b.to(dtype))).to(y.dtype)
         return y
 
@@ -112,7 +112,8 @@ def _with_adapters(layer: Any, x: Tensor) -> Projection | None:
         return None
     if layer.disable_adapters or layer.merged:
         return base
-    tensors, terms = base.tensors, base.terms
+    factors: tuple[Tensor, ...] = ()
+    terms: Terms = ()
     for name in layer.active_adapters:
         if name not in downs:
             continue
@@ -122,14 +123,16 @@ def _with_adapters(layer: Any, x: Tensor) -> Projection | None:
             return None
         if a[1] is not None or b[1] is not None or not isinstance(scale, int | float):
             return None
-        if not (layer.cast_input_dtype_enabled and _may_cast(a[0], x) and _may_cast(b[0], x)):
+        if not layer.cast_input_dtype_enabled or a[0].dtype is not b[0].dtype:
             return None
-        tensors, terms = (*tensors, a[0], b[0]), (*terms, (float(scale), rate))
-    return Projection(tensors, terms, base.called)
+        if not _may_cast(a[0], x):  # The block multiplies in one dtype.
+            base = Projection((None, None), (), base_layer)
+        factors, terms = (*factors, a[0], b[0]), (*terms, (float(scale), rate))
+    return Projection((*base.tensors, *factors), terms, base.called)
 
 
 def _may_cast(weight: Tensor, x: Tensor) -> bool:
-    """To the dtype of x. In float16, with no autocast and so no scaler, gradients would vanish."""
+    """Whether it may take x's dtype. In float16 with no autocast, its gradients would vanish."""
     dtype = weight.dtype
     is_widely_ranged = dtype is torch.float32 and x.dtype is torch.bfloat16
     return dtype is x.dtype or is_widely_ranged or is_autocast(x)

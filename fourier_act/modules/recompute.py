@@ -5,7 +5,7 @@ that forward had, so nothing that happens to the model in between can change a g
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fourier_act.contract import private
 from fourier_act.contract.op import COMPUTE_DTYPE
-from fourier_act.modules.layers import Layer, is_intercepted, is_ordinary
+from fourier_act.modules.layers import Layer, TracedActivation, is_intercepted, is_ordinary
 from fourier_act.modules.maxout import Maxout
 from fourier_act.modules.projections import Projection
 from fourier_act.modules.twins import twin_of
@@ -33,12 +33,24 @@ _ROWWISE = {("bitsandbytes.nn.modules", name) for name in ("Linear4bit", "Linear
 _TORCHAO = {"Int8Tensor", "Int4Tensor", "Int4TilePackedTo4dTensor", "Float8Tensor", "NF4Tensor"}
 
 
+@dataclass
+class Pure:
+    """A layer that is known to do nothing but give its result, for a compiler to call again."""
+
+    layer: Layer
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.layer(x)
+
+
 def can_replay(layer: object) -> bool:
     """Whether it is frozen, unhooked, and known to treat each row of its input by itself."""
     if isinstance(layer, Projection):
         layer = layer.called
     if not isinstance(layer, nn.Module):
-        return layer is None
+        return layer is None or isinstance(layer, Pure)
+    if isinstance(layer, TracedActivation) and is_compiling():
+        return not is_intercepted(layer)
     is_frozen = not any(each.requires_grad for each in layer.parameters())
     return is_frozen and all(_is_rowwise(m) and not is_intercepted(m) for m in layer.modules())
 

@@ -1,17 +1,18 @@
 """What releases 0.1 and 0.2 pickled of a patched module. It is patched afresh as it is opened."""
 
+import warnings
 from typing import Any
 
 from torch import nn
 
 from fourier_act.integrations.inspection.sites import find_sites
-from fourier_act.integrations.methods.patched import Request, set_requests
+from fourier_act.integrations.methods.patched import Request, is_whole, set_requests
 from fourier_act.integrations.methods.planning import treat
 from fourier_act.modules.parameters import is_ours
 
 
 class Fusion:
-    """In 0.2, its first field tells for each activation's path whether to recompute."""
+    """In 0.2: whether to recompute at each activation's path, a flag, and the replaced calls."""
 
     fields: tuple[Any, ...]
 
@@ -35,11 +36,15 @@ def blank(base: Any, methods: Any) -> nn.Module:
         self.__class__ = base
         base.__setstate__(self, state)
         if fusions is None:  # Release 0.1 put one of our activations in each MLP that it fused.
-            treat(self, [site for site in find_sites(self) if is_ours(site.layer)], False)
+            sites = find_sites(self) if is_whole(self) else []
+            treat(self, [site for site in sites if is_ours(site.layer)], False)
         elif isinstance(fusions.get("forward"), _Unused):  # an activation that is one kernel
             set_requests(self, {"forward": Request(is_kernel=True)})
-        else:
+        elif is_whole(self):
             _patch_again(self, fusions)
+        else:
+            fields = {method: each.fields for method, each in fusions.items()}
+            set_requests(self, {m: Request(each[0], calls=each[2]) for m, each in fields.items()})
 
     return object.__new__(type(base)(base.__name__, (base,), {"__setstate__": __setstate__}))  # type: ignore[no-any-return]
 
@@ -55,5 +60,11 @@ def _patch_again(module: nn.Module, fusions: dict[str, Fusion]) -> None:
         for s in find_sites(module)
         if s.path in places or (s.owner is module and s.is_replaced_call)
     ]
-    for recompute in (False, True):
-        treat(module, [s for s in sites if places.get(s.path, False) is recompute], recompute)
+    treat(module, [each for each in sites if not places.get(each.path)], False)
+    recomputing = treat(module, [each for each in sites if places.get(each.path)], True)
+    if not all(each.block for each in recomputing.values()):
+        warnings.warn(
+            f"recompute=True no longer applies to {type(module).__name__}, which is more than an "
+            "MLP: put torch.utils.checkpoint around it",
+            stacklevel=2,
+        )

@@ -13,6 +13,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 NOT_PYTORCHS = {
@@ -64,6 +65,16 @@ def test_the_innermost_saved_tensor_hooks(private):
     with torch.autograd.graph.saved_tensors_hooks(abs, repr):
         assert private.saved_tensor_hooks() == (abs, repr)
     assert private.saved_tensor_hooks() is None
+
+
+def test_whether_a_function_is_running(private):
+    seen = []
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            seen.append(private.may_be_in_a_function())
+    x = torch.ones(1, requires_grad=True)
+    checkpoint(lambda x: seen.append(private.may_be_in_a_function()) or x, x, use_reentrant=True)
+    assert seen == [False, False, False, True]
 
 
 def test_what_is_in_memory(private):

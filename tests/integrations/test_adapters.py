@@ -152,6 +152,14 @@ def test_a_curve_that_came_with_the_base_belongs_to_it(tmp_path):
     assert len(training(peft.get_peft_model(base, lora()))) == 1
 
 
+def test_a_loaded_curve_that_is_patched_in_again_trains_with_a_new_adapter(tmp_path):
+    with_a_curve().save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    fa.patch(model, "fourier", residual=True)
+    (curve,) = fa.activation_parameters(peft.get_peft_model(model, lora()))
+    assert curve.requires_grad
+
+
 def test_the_callers_config_is_left_alone():
     before = (config := lora()).to_dict()
     model = adapted(config)

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import pickletools
+from functools import partial
 
 import peft
 import pytest
@@ -14,6 +15,7 @@ from support.backends import kernel_calls
 from support.blocks import kept_tensors
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import fourier_act as fa
 
@@ -299,3 +301,112 @@ def test_only_a_small_input_is_left_to_the_models_own_code():
         with kernel_calls() as calls:
             outcome(patched, X.repeat(rows, 1, 1))
         assert len(calls) == kernels
+
+
+@pytest.mark.real_thresholds
+@pytest.mark.parametrize("activation", [nn.GELU, transformers.activations.NewGELUActivation])
+def test_a_checkpoints_replay_may_be_outside_use_backend(activation):
+    model = AddsInPlace()
+    model.act = activation()
+    found = []
+    for each in twins(model):
+        with fa.use_backend("cpu"):
+            y = checkpoint(each, X, use_reentrant=False)
+        found.append(torch.autograd.grad(y.square().sum(), list(each.parameters())))
+    assert_close(*found)
+
+
+class AlwaysDrops(Mlp):
+    def forward(self, x):
+        return self.fc2(F.dropout(self.act(self.fc1(x)), 0.5))
+
+
+def test_a_reentrant_checkpoint_replays_the_masks_of_a_small_input_in_eval_mode():
+    _, patched = twins(AlwaysDrops().eval())
+    found = []
+    for call in (patched, partial(checkpoint, patched, use_reentrant=True)):
+        torch.manual_seed(0)
+        (y := call(x := X.clone().requires_grad_())).square().sum().backward()
+        found.append([y, x.grad])
+    assert_close(*found)
+
+
+class AsksIfLayersAreOne(Mlp):
+    def __init__(self):
+        super().__init__()
+        self.out = self.fc2
+
+    def forward(self, x):
+        y = self.fc2(self.act(self.fc1(x)))
+        return y if self.out is self.fc2 else -y
+
+
+class Catches(Mlp):
+    def forward(self, x):
+        try:
+            return self.fc2(self.act(self.fc1(x)))
+        except:  # noqa: E722
+            return x
+
+
+def test_what_a_stand_in_cannot_follow_runs_as_it_is():
+    assert_alike(*twins(AsksIfLayersAreOne()))
+    wrong = torch.ones(3)
+    assert twins(Catches())[1](wrong) is wrong
+
+
+def test_a_dry_run_leaves_the_mode_of_a_base():
+    fa.patch(model := fa.FeedForward(4, 8).eval(), "fourier", residual=True, dry_run=True)
+    assert not any(each.training for each in model.modules())
+
+
+class TakesAMask(Mlp):
+    def forward(self, x, mask=None):
+        y = self.fc2(self.act(self.fc1(x)))
+        return y if mask is None else y * mask
+
+
+def test_an_argument_that_has_its_default_keeps_the_block():
+    model, patched = twins(TakesAMask(), recompute=True)
+    assert hidden_tensors(partial(patched, mask=None)) == 0
+    assert_close(patched(X, 2), model(X, 2))
+
+
+class QuickGelu(nn.Module):
+    def forward(self, x):
+        return x * torch.sigmoid(1.702 * x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("activation", "scale"), [(QuickGelu, 1.0), (nn.GELU, 0.5)])
+def test_recompute_lasts_under_compile(activation, scale):
+    model = Mlp()
+    model.act = activation()
+    fa.patch(model, recompute=True)
+    model.scale = scale
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert hidden_tensors(compiled) == 0
+    assert_close(compiled(X), Mlp.forward(model, X))
+
+
+@pytest.mark.parametrize("activation", [None, "fourier"])
+def test_recompute_with_lora_over_float16(activation):
+    model = peft.get_peft_model(Mlp().half(), peft.LoraConfig(r=2, target_modules=["fc1", "fc2"]))
+    assert "keeps only its input" in str(fa.patch(model, activation, recompute=True))
+    assert not any(t.numel() == 96 for t in kept_tensors(model, X.half().requires_grad_()))
+
+
+def test_the_report_claims_no_block_of_convolutions_that_would_not_run():
+    model = nn.Sequential(nn.Conv1d(3, 8, 1), nn.GELU(), nn.Conv1d(8, 3, 1))
+    assert "recompute does not apply" in str(fa.patch(model, "prelu", recompute=True))
+
+
+def test_copies_of_a_cycle_and_of_a_parametrized_module():
+    model, patched = twins(HasASlope(), activation="fourier", residual=True)
+    patched.fc1.owner = [patched]
+    assert_alike(model, copy.deepcopy(patched.fc1).owner[0])
+    del patched.fc1.owner
+    patched.gain = nn.Parameter(torch.ones(1))
+    nn.utils.parametrize.register_parametrization(patched, "gain", nn.Identity())
+    assert_alike(model, copy.deepcopy(patched))

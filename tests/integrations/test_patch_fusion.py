@@ -336,10 +336,10 @@ def test_a_split_mlp_beside_one_of_the_parents_own():
     assert {call.op.functor for call in calls} == {"gelu", "silu"}
 
 
-def test_a_small_inference_runs_the_models_own_code_unless_it_drops_values():
+def test_a_small_inference_runs_the_models_own_code_unless_it_trains():
     _, fused, _ = twins(with_relu())
     for rows, training, expected in ((1, False, False), (4096, False, True), (1, True, True)):
-        fused[2].train(training)
+        fused.train(training)
         with torch.no_grad(), mock.patch.object(stages, "run_block") as block:
             fused(X.new_ones(rows, 4))
         assert block.called == expected

@@ -23,7 +23,7 @@ from fourier_act.integrations.inspection.tracing import Path, call_of, layer_of
 _MOST_LEVELS = 3
 
 
-class Reader(NamedTuple):
+class RebuildingPlace(NamedTuple):
     """The smallest method that calls an activation and something that keeps its output."""
 
     module: nn.Module
@@ -33,18 +33,18 @@ class Reader(NamedTuple):
 
 
 class Neighbours(NamedTuple):
-    reader: Reader | None
+    reader: RebuildingPlace | None
     sources: dict[str, Path]  # in each of its owner's methods, the Linear whose columns it gets
 
 
 def neighbours_of(site: Site, graphs: Graphs) -> Neighbours:
     near = set(islice(reversed(site.modules), _MOST_LEVELS))
-    readers, sources = list[Reader](), {}
+    readers, sources = list[RebuildingPlace](), {}
     for module, method, nodes in calls_around(site, graphs):
         if module not in near or (readers and module is not readers[0].module):
             break
         if names := [_name(each) for node in nodes for each in _keepers(node)]:
-            readers.append(Reader(module, method, nodes[0].meta["call"].path, names[0]))
+            readers.append(RebuildingPlace(module, method, nodes[0].meta["call"].path, names[0]))
         found = {_source(node) for node in nodes}
         if module is site.owner and len(found) == 1 and (source := found.pop()):
             sources[method] = source

@@ -60,7 +60,7 @@ class Assumptions:
                 if find(module, path) is None:
                     return False
             for path, names in self.layers.items():
-                if _layer_names(find(module, path)) != names:
+                if _present_layers(find(module, path)) != names:
                     return False
             for name, function in self.methods.items():
                 if getattr(own_class(type(module)), name) is not function:
@@ -87,7 +87,7 @@ def _is_same(now: Any, assumed: Any) -> bool:
     return type(now) is type(assumed) and bool(now == assumed)
 
 
-def _layer_names(container: nn.Module) -> list[str]:
+def _present_layers(container: nn.Module) -> list[str]:
     return [name for name, layer in private.children(container).items() if layer is not None]
 
 
@@ -149,7 +149,7 @@ def _read_attributes(
 
 
 def _read_container(found: Assumptions, container: nn.Module, path: Path) -> None:
-    found.layers[path] = _layer_names(container)
+    found.layers[path] = _present_layers(container)
     for name, child in container.named_children():
         if isinstance(child, _CONTAINERS):
             _read_container(found, child, (*path, name))

@@ -11,6 +11,7 @@ from fourier_act.fuser import CannotFuse, Fused, examine, fused_view, run_fused
 from fourier_act.integrations.inspection.traits import comparable, known_formula, settings_of
 from fourier_act.modules.layers import Layer, is_intercepted
 from fourier_act.modules.parameters import is_ours
+from fourier_act.modules.recompute import Pure
 from fourier_act.modules.twins import own_class
 
 
@@ -47,8 +48,9 @@ class Traced:
     """`fuse`, for any other module. It follows the module's code at each call."""
 
     def in_place_of(self, layer: Any) -> Layer:
-        is_foreign = isinstance(layer, nn.Module) and not (is_ours(layer) or is_intercepted(layer))
-        return fused_view(layer) if is_foreign and not is_compiling() else layer  # type: ignore[no-any-return]
+        if not isinstance(layer, nn.Module) or is_ours(layer) or is_intercepted(layer):
+            return layer  # type: ignore[no-any-return]
+        return Pure(layer) if is_compiling() else fused_view(layer)
 
     def forward(self, module: nn.Module, own: Any, x: Tensor) -> Any:
         return run_fused(module, partial(own, module), x)

@@ -25,7 +25,7 @@ from fourier_act.integrations.methods.reading import (
     half,
 )
 from fourier_act.integrations.methods.stages import (
-    Block,
+    BlockStage,
     Called,
     Dropout,
     Dropped,
@@ -79,9 +79,9 @@ class _Parser:
         while stages:
             stage = stages.pop(0)
             gathered.append(
-                self._gather(gathered, stage, stages) if type(stage) is Block else stage
+                self._gather(gathered, stage, stages) if type(stage) is BlockStage else stage
             )
-        if not any(type(stage) is Block for stage in gathered):
+        if not any(type(stage) is BlockStage for stage in gathered):
             raise NotAnMlp(_NO_SHAPE)
         return gathered
 
@@ -102,12 +102,12 @@ class _Parser:
                 return gate
         raise NotAnMlp(_NO_SHAPE)
 
-    def _block(self, step: Step, place: Path) -> Block | None:
+    def _block(self, step: Step, place: Path) -> BlockStage | None:
         if place not in self.places:
             return None
-        return Block(place, step, equivalent_of(self._layer(step)), self.places[place])
+        return BlockStage(place, step, equivalent_of(self._layer(step)), self.places[place])
 
-    def _gate(self, activated: Value, up: Value) -> tuple[Block, Value] | None:
+    def _gate(self, activated: Value, up: Value) -> tuple[BlockStage, Value] | None:
         limits: dict[str, float] = {}
         activated = _within(activated, limits, "activation_max", _upper_limit)
         single = _function_of_one(activated)
@@ -132,7 +132,7 @@ class _Parser:
             return None
         return block, gate.args[0]
 
-    def _gather(self, before: list[Stage], block: Block, after: list[Stage]) -> Block:
+    def _gather(self, before: list[Stage], block: BlockStage, after: list[Stage]) -> BlockStage:
         """Moves the projections and dropouts on both sides into the block."""
         idle = 0
         while idle < len(before) and self._is(before[-1 - idle], _is_identity):

@@ -13,8 +13,8 @@ from typing import Any
 
 from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.utils.checkpoint import checkpoint
 
-from fourier_act.backends import requested
 from fourier_act.contract import private
 from fourier_act.fuser import original_of
 from fourier_act.integrations.inspection.sites import placement
@@ -22,7 +22,7 @@ from fourier_act.integrations.inspection.tracing import Path
 from fourier_act.integrations.inspection.traits import operators_in
 from fourier_act.integrations.methods import parsing, rewriting
 from fourier_act.integrations.methods.equivalents import equivalent_of
-from fourier_act.integrations.methods.reading import find
+from fourier_act.integrations.methods.reading import ABSENT, find
 from fourier_act.integrations.methods.rebuilding import Rebuilding
 from fourier_act.integrations.methods.stages import Reading
 from fourier_act.modules.layers import is_ordinary
@@ -61,34 +61,28 @@ class PatchedMethod:
         self.name, self.request = name, request
         self.is_prepared = False
 
+    def __deepcopy__(self, copies: Any) -> "PatchedMethod":
+        return self
+
     def prepare(self, module: nn.Module) -> None:
         """Reads the method in both modes, which torch.compile could not do later."""
         request, name = self.request, self.name
-        self.keyword = list(inspect.signature(getattr(own_class(type(module)), name)).parameters)[
-            1:2
-        ]
+        signature = inspect.signature(getattr(own_class(type(module)), name))
+        self.defaults = {n: each.default for n, each in list(signature.parameters.items())[1:]}
         self.equivalent = equivalent_of(module) if request.is_kernel else None
         self.rewritings = rewriting.rewritings(module, name) if request.calls else []
         self.readings: list[Reading] = []
         self.is_prepared = True
-        self.dropouts: list[Path] | None = None
         if not request.blocks:
             return
         device = placement([module]).device.type
-        self._read(module, self.code(module), device)
-        if request.calls or any(
-            path[-1:] == ("training",) for path, *_ in self.readings[0].facts.probes
-        ):
+        reading = self._read(module, self.code(module), device)
+        if request.calls or any(path[-1:] == ("training",) for path, *_ in reading.facts.probes):
             twin = twin_of(module, keeps_patches=True).train(not module.training)
             self._read(twin, self.code(twin), device)
-        blocks = self.readings[-1].blocks
-        layers = [
-            find(module, b.activation) if type(b.activation) is tuple else b.activation
-            for b in blocks
-        ]
-        if all(is_ours(each) or operators_in(each) == 1 for each in layers):
-            steps = [each for block in blocks for each in (block.dropout, block.output_dropout)]
-            self.dropouts = [each for each in steps if type(each) is tuple]
+        steps = [block.activation for block in reading.blocks]
+        layers = [find(module, each) if isinstance(each, tuple) else each for each in steps]
+        self.is_fast_as_it_is = all(operators_in(each) < 2 for each in layers)
 
     def code(self, module: nn.Module) -> Any:
         """The function that says what the method does."""
@@ -109,16 +103,10 @@ class PatchedMethod:
     def call(self, module: nn.Module, own: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not self.is_prepared:
             self.prepare(module)
-        if kwargs and not args and list(kwargs) == self.keyword:
-            args, kwargs = tuple(kwargs.values()), {}
-        x = args[0] if len(args) == 1 and not kwargs else None
-        if self.request.calls:
-            if x is not None:
-                own = self.code(module)
-            elif (
-                len(args) != 1 or kwargs or not rewriting.makes_no_call_for_none(module, self.name)
-            ):
-                raise self._changed_too_much(module)
+        given = args if len(args) == 1 and not kwargs else self._sole_input(args, kwargs)
+        x = given[0] if given else None
+        if self.request.calls and not self._takes_none(module, given):
+            own, args, kwargs = self.code(module), given, {}
         if private.transforming():
             return own(module, *args, **kwargs)
         if isinstance(x, Tensor):
@@ -126,12 +114,35 @@ class PatchedMethod:
                 return self.equivalent.forward(module, own, x)
             if self.readings and not self._is_small_inference(module, x):
                 reading, layers = self._reading(module, own, x)
-                if reading is not None:
+                if reading is None:  # The compiler cannot read it again, but can checkpoint it.
+                    if any(self.request.blocks.values()):
+                        return checkpoint(own, module, x, use_reentrant=False)
+                elif reading.stages and layers is not None and reading.is_safe_from_hooks(layers):
                     return reading.run(layers, x)
         if self._rebuilds(args):
             with Rebuilding():
                 return _on_shards(module, self.request.sources, own, args, kwargs)
         return _on_shards(module, self.request.sources, own, args, kwargs)
+
+    def _sole_input(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """The first argument, if every other one has its default. Otherwise nothing."""
+        names = list(self.defaults)
+        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        if not names or names[0] not in given or len(given) != len(args) + len(kwargs):
+            return ()
+        others = (given[n] is self.defaults.get(n, ABSENT) for n in given if n != names[0])
+        return (given[names[0]],) if all(others) else ()
+
+    def _takes_none(self, module: nn.Module, given: tuple[Any, ...]) -> bool:
+        """Whether its own code serves this call, although some function calls are replaced."""
+        if not given:
+            raise RuntimeError(
+                f"{type(module).__name__}.{self.name} takes only one input since fourier_act.patch "
+                "replaced its activation functions: make those submodules, and patch again"
+            )
+        if given[0] is None and not rewriting.makes_no_call_for_none(module, self.name):
+            raise self._changed_too_much(module)
+        return given[0] is None
 
     def _read(self, module: nn.Module, code: Any, device: str) -> Reading:
         reading = parsing.read(module, code, self.request.blocks, device, code_of)
@@ -139,41 +150,30 @@ class PatchedMethod:
         return reading
 
     def _reading(self, module: nn.Module, code: Any, x: Tensor) -> tuple[Reading | None, Any]:
-        """The one to run now, and its layers. If none holds, the method is read again."""
+        """The one that holds now, and its layers. If none does, the method is read again."""
         for reading in self.readings:
-            if (
-                reading.code is code
-                and (layers := reading.layers_if_it_holds(module, x)) is not None
-            ):
-                break
-        else:
-            if is_dynamo_compiling():
-                return None, None
-            reading = self._read(module, code, x.device.type)
-            layers = reading.layers_if_it_holds(module, x)
-        suits = reading.stages and layers is not None and reading.is_safe_from_hooks(layers)
-        return reading if suits else None, layers
+            layers = reading.layers_if_it_holds(module, x) if reading.code is code else None
+            if layers is not None:
+                return reading, layers
+        if is_dynamo_compiling():
+            return None, None
+        reading = self._read(module, code, x.device.type)
+        return reading, reading.layers_if_it_holds(module, x)
 
     def _is_small_inference(self, module: nn.Module, x: Tensor) -> bool:
         """As in generating a token, where nothing is kept and our checks would cost the most."""
-        if is_grad_enabled() or self.dropouts is None or module.training or is_dynamo_compiling():
+        if is_grad_enabled() or module.training or not self.is_fast_as_it_is:
             return False
-        if type(x) is not Tensor or x.numel() > FEW_IN_INFERENCE:
-            return False
-        try:  # A checkpoint may run it again with gradients, and must then draw the same masks.
-            return not (self.dropouts and any(find(module, p).training for p in self.dropouts))
-        except AttributeError:
-            return False
+        is_small = not is_dynamo_compiling() and type(x) is Tensor and x.numel() <= FEW_IN_INFERENCE
+        # A checkpoint will run it again with gradients, and must then draw the same masks.
+        return is_small and not private.may_be_in_a_function()
 
     def _rebuilds(self, args: Any) -> bool:
-        if (
-            not (is_grad_enabled() and (self.request.rebuilt or self.request.blocks))
-            or is_compiling()
-        ):
+        is_asked = self.request.rebuilt or self.request.blocks
+        if not (is_asked and is_grad_enabled()) or is_compiling():
             return False
         x = args[0] if args else None
-        is_small = isinstance(x, Tensor) and x.is_floating_point() and x.numel() <= FEW_TO_REBUILD
-        return not is_small or bool(requested.name)
+        return not (isinstance(x, Tensor) and x.is_floating_point() and x.numel() <= FEW_TO_REBUILD)
 
     def _changed_too_much(self, module: nn.Module) -> RuntimeError:
         return RuntimeError(
@@ -245,11 +245,7 @@ def _subclass(base: Any, names: tuple[str, ...]) -> type[nn.Module]:
 
     def __setstate__(self: nn.Module, state: Any) -> None:
         base.__setstate__(self, state)
-        for patched in vars(self).get(PATCHES, {}).values():
-            try:
-                patched.prepare(self)
-            except AttributeError:  # In a cycle, a submodule may be yet to be unpickled.
-                patched.is_prepared = False
+        _prepare(self)
 
     def __prepare_scriptable__(self: nn.Module) -> None:
         raise RuntimeError(
@@ -299,7 +295,20 @@ def set_requests(module: nn.Module, requests: dict[str, Request]) -> None:
     for name in ("forward", _UNDER_A_HOOK):
         if _is_bound(module, name, before):
             vars(module)[name] = MethodType(type(module).forward, module)
-    for patched in patches.values():
+    _prepare(module)
+
+
+def is_whole(module: nn.Module) -> bool:
+    """False while a cycle is being unpickled or copied, and a submodule is still empty."""
+    try:
+        return bool(list(module.modules()))
+    except AttributeError:
+        return False
+
+
+def _prepare(module: nn.Module) -> None:
+    """Otherwise each method's first call does it."""
+    for patched in vars(module).get(PATCHES, {}).values() if is_whole(module) else ():
         patched.prepare(module)
 
 

@@ -15,7 +15,7 @@ from fourier_act.integrations.inspection.sites import Site, method_with_calls, p
 from fourier_act.integrations.inspection.tracing import Path, methods_using, names_in
 from fourier_act.integrations.inspection.traits import formula_of, operators_in
 from fourier_act.integrations.methods import parsing, rewriting
-from fourier_act.integrations.methods.equivalents import Equivalent, equivalent_of
+from fourier_act.integrations.methods.equivalents import Equivalent, Known, equivalent_of
 from fourier_act.integrations.methods.patched import (
     Request,
     code_of,
@@ -25,7 +25,7 @@ from fourier_act.integrations.methods.patched import (
 )
 from fourier_act.integrations.methods.reading import find
 from fourier_act.integrations.methods.rebuilding import REBUILT
-from fourier_act.integrations.methods.stages import Block
+from fourier_act.integrations.methods.stages import BlockStage, suit_any_axis
 from fourier_act.modules import mlp
 from fourier_act.modules.layers import is_fusable
 from fourier_act.modules.parallel import suits_any_shard
@@ -45,7 +45,7 @@ class Treatment:
     """How an activation runs after the patch."""
 
     equivalent: Equivalent | None = None
-    block: Block | None = None
+    block: BlockStage | None = None
     module: nn.Module | None = None  # at which the block's paths start
     is_kernel: bool = False  # whether its own forward is one kernel
     rebuilt_for: str = ""  # the operator or layer that reads its output
@@ -129,69 +129,50 @@ class _Planner:
         """In its own module, or in the parent if only that has the whole MLP, as in BERT."""
         options = []
         for module, path in _holders(site):
+            methods = _methods_around(site, module, path)
+            blocks = {each: self._block_in(module, each, path, found) for each in methods}
             blocks = {
-                method: self._block_in(module, method, path, site, found, is_forced)
-                for method in _methods_around(site, module, path)
+                m: b if b and _saves(b, module, site, is_forced) else None
+                for m, b in blocks.items()
             }
             options.append((module, path, blocks))
-            if any(block and block.last for block in blocks.values()):
+            if is_whole := any(block and block.last for block in blocks.values()):
                 break
-        best = options[-1] if any(b and b.last for b in options[-1][2].values()) else options[0]
+        chosen = options[-1 if is_whole else 0][0]
         for module, path, blocks in options:
             for method, block in blocks.items():
-                places = {
-                    p: each for p, each in self._request(module, method).blocks.items() if p != path
-                }
-                if block and module is best[0]:
+                places = dict(self._request(module, method).blocks)
+                places.pop(path, None)
+                if block and module is chosen:
                     places[path], found.block, found.module = block.recompute, block, module
                 found.is_new |= self._ask(module, method, blocks=places)
 
     def _block_in(
-        self,
-        module: nn.Module,
-        method: str,
-        path: Path,
-        site: Site,
-        found: Treatment,
-        is_forced: bool,
-    ) -> Block | None:
-        """The site's block in this method, if that is only an MLP and the block saves anything."""
-        places = self._request(module, method).blocks
-        recompute = places.get(path, False) if self.recompute is None else self.recompute
-        refusal, block = obstacle_to_patching(module, method), None
-        if not refusal:
-            device = placement([module]).device.type
-            places = {**places, path: recompute}
-            reading = parsing.read(module, code_of(module, method), places, device, code_of)
-            block = next((each for each in reading.blocks if each.place == path), None)
-            refusal = (
-                reading.refusal
-                and f"{type(module).__name__}.{method} is no plain MLP: {reading.refusal}"
-            )
-        found.no_block = found.no_block or refusal
-        if block is None:
+        self, module: nn.Module, method: str, path: Path, found: Treatment
+    ) -> BlockStage | None:
+        """The block at this path, if the method is only an MLP. Otherwise it notes why not."""
+        if obstacle := obstacle_to_patching(module, method):
+            found.no_block = found.no_block or obstacle
             return None
-        if found.equivalent is None and not is_fusable(site.layer):
-            return (
-                block
-                if recompute and block.first and block.last and can_replay(site.layer)
-                else None
-            )
-        is_asked_for = is_forced or (recompute and block.first)
-        dropout = (
-            find(module, block.dropout).p if isinstance(block.dropout, tuple) else block.dropout
-        )
-        is_worth_it = not _keeps_its_output(site.layer) or dropout or is_asked_for
-        return block if block.up or block.packed or (block.last and is_worth_it) else None
+        places = dict(self._request(module, method).blocks)
+        places[path] = places.get(path, False) if self.recompute is None else self.recompute
+        device = placement([module]).device.type
+        reading = parsing.read(module, code_of(module, method), places, device, code_of)
+        refusal = reading.refusal
+        if not reading.is_safe_from_hooks({each: find(module, each) for each in reading.paths}):
+            refusal = refusal or "a hook could change a value that it reads"
+        if refusal:
+            name = f"{type(module).__name__}.{method}"
+            found.no_block = found.no_block or f"{name} is no plain MLP: {refusal}"
+            return None
+        return next((each for each in reading.blocks if each.place == path), None)
 
     def _make_a_kernel(self, site: Site, found: Treatment) -> None:
         """An activation of several operators becomes one, wherever it is called."""
         layer = site.layer
-        # Tools find PyTorch's own modules by their type.
-        is_foreign = isinstance(layer, nn.Module) and not type(layer).__module__.startswith(
-            "torch."
-        )
-        if not (is_foreign and found.equivalent) or isinstance(layer, Fused):
+        if not (isinstance(layer, nn.Module) and found.equivalent) or isinstance(layer, Fused):
+            return
+        if type(layer).__module__.startswith("torch."):  # Tools find those by their type.
             return
         if site.traits.inplace or operators_in(layer) < 2 or obstacle_to_patching(layer, "forward"):
             return
@@ -205,21 +186,39 @@ class _Planner:
         if neighbours is None or neighbours.reader is None or found.no_gain:
             return
         module, method, path, name = neighbours.reader
-        formula = formula_of(site.layer)
-        is_torchs = (
-            formula is not None and formula.name in _REBUILT and operators_in(site.layer) == 1
-        )
-        is_a_kernel = isinstance(site.layer, Fused) or (
-            is_fusable(site.layer) and not _keeps_its_output(site.layer)
-        )
+        if obstacle_to_patching(module, method) or not (found.is_kernel or _is_seen(site.layer)):
+            return
         # Under a function mode PyTorch's encoder leaves its fast path, which zeroes padding.
-        has_encoder = any(isinstance(each, nn.TransformerEncoder) for each in module.modules())
-        if (found.is_kernel or is_torchs or is_a_kernel) and not (
-            has_encoder or obstacle_to_patching(module, method)
-        ):
+        if not any(isinstance(each, nn.TransformerEncoder) for each in module.modules()):
             found.rebuilt_for = name
             rebuilt = tuple(sorted({*self._request(module, method).rebuilt, path}))
             found.is_new |= self._ask(module, method, rebuilt=rebuilt)
+
+
+def _saves(block: BlockStage, module: nn.Module, site: Site, is_forced: bool) -> bool:
+    """Whether the block is worth making."""
+    recomputes = bool(block.recompute and block.first and block.last)
+    if block.is_convolutional:
+        ours = block.equivalent.ours if isinstance(block.equivalent, Known) else site.layer
+        dropout = find(module, block.dropout) if isinstance(block.dropout, tuple) else block.dropout
+        if not suit_any_axis(find(module, block.first), ours, dropout, find(module, block.last)):
+            return False
+    if block.equivalent is None and not is_fusable(site.layer):
+        return recomputes and can_replay(site.layer)
+    if block.up or block.packed:
+        return True
+    rate = find(module, block.dropout).p if isinstance(block.dropout, tuple) else block.dropout
+    return bool(
+        block.last and (is_forced or recomputes or rate or not _keeps_its_output(site.layer))
+    )
+
+
+def _is_seen(layer: Any) -> bool:
+    """Whether `Rebuilding` learns how its output was made: by a kernel or a known function."""
+    if isinstance(layer, Fused) or (is_fusable(layer) and not _keeps_its_output(layer)):
+        return True
+    formula = formula_of(layer)
+    return formula is not None and formula.name in _REBUILT and operators_in(layer) == 1
 
 
 def _holders(site: Site) -> Iterator[tuple[nn.Module, Path]]:

@@ -5,6 +5,7 @@ its course is noted: while those facts hold, another call would do the same.
 """
 
 import builtins
+import dis
 import math
 import operator
 from collections.abc import Callable, Collection, Iterator
@@ -36,6 +37,7 @@ _ALLOWED = (*FUNCTIONS, *ARITHMETIC, F.dropout, torch.chunk, torch.clamp, torch.
 _PURE = (math, len, range, enumerate, zip, reversed, getattr, hasattr)
 # It depends only on what is installed. diffusers' gate asks it.
 _CONSTANT_HELPER = "diffusers.utils.import_utils", "is_torch_npu_available"
+_CATCHING = ("PUSH_EXC_INFO", "SETUP_FINALLY")  # the second in Python 3.10
 _SCALARS = (bool, int, float, str, type(None))
 _INTERLEAVED = ((..., slice(None, None, 2)), (..., slice(1, None, 2)))
 ABSENT = object()
@@ -43,6 +45,10 @@ ABSENT = object()
 
 class NotAnMlp(Exception):
     """Its text is a clause about the method, such as "it reads the tensor weight"."""
+
+
+def refuse(reason: str) -> NoReturn:
+    raise NotAnMlp(reason)
 
 
 def find(module: Any, path: Path) -> Any:
@@ -117,7 +123,7 @@ class Value:
         if function is torch.chunk:
             return args[0].chunk(*args[1:], **kwargs)
         if not all(type(each) is Value or is_plain(each) for each in (*args, *kwargs.values())):
-            reader.refuse(f"it gives {function.__name__} something other than numbers")
+            refuse(f"it gives {function.__name__} something other than numbers")
         value = cls(reader, torch.clamp if function is torch.clip else function, *args, **kwargs)
         value.place = reader.place_of(function) if is_function(function) else ()
         return value
@@ -129,16 +135,16 @@ class Value:
         return self.__torch_function__(function, (), (other, self))
 
     def _refuse(self, reason: str, *_: Any) -> NoReturn:
-        self.reader.refuse(reason)
+        refuse(reason)
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple["Value", ...]:
         if (chunks, dim) != (2, -1):
-            self._refuse("it splits a tensor in another way than a gate does")
+            refuse("it splits a tensor in another way than a gate does")
         return tuple(Value(self.reader, half, self, index, False) for index in (0, 1))
 
     def __getitem__(self, index: Any) -> "Value":
         if index not in _INTERLEAVED:
-            self._refuse("it takes a part of a tensor")
+            refuse("it takes a part of a tensor")
         return Value(self.reader, half, self, _INTERLEAVED.index(index), True)
 
     def __getattr__(self, name: str) -> Any:
@@ -146,7 +152,7 @@ class Value:
             self.reader.facts.device = self.reader.device
             return SimpleNamespace(type=self.reader.device)
         if getattr(torch, name, None) not in (*ARITHMETIC, torch.clamp, torch.clip):
-            self._refuse(f"it uses a tensor's {name}")
+            refuse(f"it uses a tensor's {name}")
         return partial(self._apply, getattr(torch, name))
 
     __neg__ = partialmethod(_apply, operator.neg)
@@ -172,7 +178,7 @@ class _Owned:
         return reader.attribute(path, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        _state(self)[0].refuse(f"it stores {name}")
+        refuse(f"it stores {name}")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         reader, path = _state(self)
@@ -193,7 +199,7 @@ class _Owned:
         return bool(reader.facts.note(path, bool, find(reader.module, path)))
 
     def __eq__(self, other: object) -> NoReturn:
-        _state(self)[0].refuse("it compares an object of its own")
+        refuse("it compares an object of its own")
 
 
 def _state(owned: _Owned) -> tuple["Reader", Path]:
@@ -234,8 +240,8 @@ class Reader:
     ) -> None:
         self.module, self.places, self.device, self.code_of = module, places, device, code_of
         self.facts, self.values = Facts(), list[Value]()
-        self.objects: set[Path] = set()  # those that it got a stand-in for
-        self._refusal: NotAnMlp | None = None
+        self.objects: dict[Path, _Owned] = {}
+        self._instructions: set[str] = set()  # the kinds that its code has
         self._functions: dict[Any, Path] = {}  # the activation functions that attributes hold
         self._running: list[tuple[Path, list[Any]]] = []  # each forward, and its function calls
 
@@ -243,18 +249,20 @@ class Reader:
         """The method's result."""
         try:
             result = self._forward((), code, Value(self, None))
+        except NotAnMlp:
+            raise
         except Exception as error:
-            raise self._refusal or NotAnMlp("it does more than call layers on one input") from error
-        if self._refusal:  # which the code has caught
-            raise self._refusal
+            raise NotAnMlp("it does more than call layers on one input") from error
+        # `is` cannot be intercepted, and each name has a stand-in of its own.
+        has_aliases = len({id(find(self.module, each)) for each in self.objects}) < len(
+            self.objects
+        )
+        if has_aliases and "IS_OP" in self._instructions:
+            refuse("it may ask whether two of its layers are one")
         used = {operand for value in self.values for operand in value.operands}
         if type(result) is not Value or len(used | {result}) != len(self.values):
             raise NotAnMlp("it computes something beside one result")
         return result
-
-    def refuse(self, reason: str) -> NoReturn:
-        self._refusal = NotAnMlp(reason)
-        raise self._refusal
 
     def allowed(self, name: str, value: Any) -> Any:
         """What the code gets for a global, or for a name in torch."""
@@ -264,7 +272,7 @@ class Reader:
         if is_plain(value):
             self._note_a_late_read()
         elif not (is_constant or any(value is each for each in (*_ALLOWED, *_PURE))):
-            self.refuse(f"it uses {name}")
+            refuse(f"it uses {name}")
         return value
 
     def attribute(self, path: Path, name: str) -> Any:
@@ -272,15 +280,14 @@ class Reader:
         if name == "__call__":
             return _Owned(self, path[:-1])
         if name.startswith("__") or mixing_of(owner):
-            self.refuse(f"it reads {'.'.join(path)}")
+            refuse(f"it reads {'.'.join(path)}")
         value = getattr(owner, name, ABSENT)
         if isinstance(value, MethodType) and isinstance(owner, nn.Module):
             return partial(self._run, self._code(path[:-1], name), _Owned(self, path[:-1]))
         if value is not ABSENT and not (is_plain(value) or is_function(value)):
             if isinstance(value, torch.Tensor) or not hasattr(value, "__dict__"):
-                self.refuse(f"it reads {name}, which is a {type(value).__name__}")
-            self.objects.add(path)
-            return _Owned(self, path)
+                refuse(f"it reads {name}, which is a {type(value).__name__}")
+            return self.objects.setdefault(path, _Owned(self, path))
         self.facts.note(path, _summary, value)
         if value is ABSENT:
             raise AttributeError(name)
@@ -293,7 +300,7 @@ class Reader:
     def layers_in(self, path: Path) -> list[str]:
         container = find(self.module, path)
         if type(container).__iter__ not in (nn.Sequential.__iter__, nn.ModuleList.__iter__):
-            self.refuse(f"it goes through a {type(container).__name__}")
+            refuse(f"it goes through a {type(container).__name__}")
         names: list[str] = self.facts.note(path, _layer_names, container)
         return names
 
@@ -308,13 +315,13 @@ class Reader:
     def call(self, path: Path, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         layer = find(self.module, path)
         if not isinstance(layer, nn.Module):
-            self.refuse(f"it calls {'.'.join(path)}, which is no module")
+            refuse(f"it calls {'.'.join(path)}, which is no module")
         takes_one_value = len(args) == 1 and type(args[0]) is Value and not kwargs
         holds_a_place = any(each[: len(path)] == path != each for each in self.places)
         if takes_one_value and not holds_a_place:
             return Value(self, path, *args)
         if self.facts.note(path, is_intercepted, layer):
-            self.refuse(f"{'.'.join(path)} has hooks")
+            refuse(f"{'.'.join(path)} has hooks")
         return self._forward(path, self._code(path, "forward"), *args, **kwargs)
 
     def _code(self, path: Path, name: str) -> Any:
@@ -328,13 +335,16 @@ class Reader:
 
     def _run(self, code: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not has_no_state(code):
-            self.refuse("its code is decorated, or has state of its own")
+            refuse("its code is decorated, or has state of its own")
+        self._instructions.update(each.opname for each in dis.get_instructions(code))
+        if not self._instructions.isdisjoint(_CATCHING):
+            refuse("it catches exceptions")
         scope = _Globals(self, code.__globals__)
         twin = FunctionType(code.__code__, scope, None, code.__defaults__)
         twin.__kwdefaults__ = code.__kwdefaults__
         result = twin(*args, **kwargs)
         if len(scope) > 1:
-            self.refuse("it stores a global")
+            refuse("it stores a global")
         return result
 
     def _note_a_late_read(self) -> None:

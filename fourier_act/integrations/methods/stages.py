@@ -47,7 +47,7 @@ class InputAdded:
 
 
 @dataclass(slots=True)
-class Block:
+class BlockStage:
     """An MLP or a gate. A path is empty where it has no such layer."""
 
     place: Path  # the activation's site
@@ -82,7 +82,7 @@ class Block:
         )
 
 
-Stage = Called | Dropped | InputAdded | Block
+Stage = Called | Dropped | InputAdded | BlockStage
 
 
 @dataclass(slots=True)
@@ -96,8 +96,8 @@ class Reading:
     refusal: str = ""
 
     @property
-    def blocks(self) -> list[Block]:
-        return [stage for stage in self.stages if isinstance(stage, Block)]
+    def blocks(self) -> list[BlockStage]:
+        return [stage for stage in self.stages if isinstance(stage, BlockStage)]
 
     def layers_if_it_holds(self, module: nn.Module, x: Tensor) -> Layers | None:
         layers = {}
@@ -127,7 +127,8 @@ def _convolved(
     x: Tensor, first: Any, activation: Any, dropout: Any, last: Any, recompute: bool
 ) -> Tensor:
     """Two 1x1 convolutions are Linears on a view that has its channels last."""
-    if not _suit_any_axis(x, first, activation, dropout, last):
+    is_batched = is_ordinary(x) and x.dim() == getattr(first, "weight", x).dim()
+    if not (is_batched and suit_any_axis(first, activation, dropout, last)):
         return last(apply_dropout(activation(first(x)), dropout))  # type: ignore[no-any-return]
     fc1, fc2 = (of_weight(each.weight.flatten(1), each.bias) for each in (first, last))
     rows = x.movedim(1, -1)
@@ -137,10 +138,10 @@ def _convolved(
     return output.contiguous() if is_channels_first else output
 
 
-def _suit_any_axis(x: Tensor, first: Any, activation: Any, dropout: Any, last: Any) -> bool:
-    if not (is_ordinary(x) and is_fusable(activation)) or dropout_rate(dropout) is None:
+def suit_any_axis(first: Any, activation: Any, dropout: Any, last: Any) -> bool:
+    """Whether these convolutions, and what is between them, give the same with channels last."""
+    if not is_fusable(activation) or dropout_rate(dropout) is None:
         return False
     if getattr(activation, "channels", None) or activation.bind()[0].rows:
         return False
-    are_plain = (is_linear_convolution(each) and not is_intercepted(each) for each in (first, last))
-    return all(are_plain) and x.dim() == first.weight.dim()
+    return all(is_linear_convolution(each) and not is_intercepted(each) for each in (first, last))

@@ -56,10 +56,10 @@ def replace_activations(
     if not chosen and not (dry_run and roles):
         raise nothing_to_patch(model, PatchReport(left=list(left_out.values())))
     if dry_run:  # The model is a twin, but a module that the user gave is that module.
-        modes = {module: module.training for module in new.values()}
+        modes = {each: each.training for module in new.values() for each in module.modules()}
         treatments = put_in(model, modules, recompute)
         for module, mode in modes.items():
-            module.train(mode)
+            module.training = mode
     else:
         _check_in_time(model, new)
         if missed := [site.path for site in obstacles if site not in chosen]:

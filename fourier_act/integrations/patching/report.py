@@ -13,7 +13,8 @@ from fourier_act.integrations.inspection.sites import Site, path_of
 from fourier_act.integrations.inspection.traits import name_of
 from fourier_act.integrations.methods.planning import Treatment
 from fourier_act.integrations.methods.reading import find
-from fourier_act.modules.layers import is_fusable
+from fourier_act.modules.adapted import is_adapted, live_module
+from fourier_act.modules.layers import is_fusable, is_intercepted
 from fourier_act.modules.parameters import is_ours
 from fourier_act.modules.projections import Projection, projection_of
 from fourier_act.modules.recompute import can_replay
@@ -108,9 +109,11 @@ def _obstacle_to_recompute(treatment: Treatment) -> str:
     for path in filter(None, (block.first, block.up, block.last)):
         if not can_replay(_as_projection(find(treatment.module, path))):
             return f"{path[-1]} cannot be called a second time"
-    activation: Any = (
-        find(treatment.module, block.place) if block.activation == block.place else None
-    )
+    if isinstance(block.dropout, tuple) and is_intercepted(find(treatment.module, block.dropout)):
+        return "its dropout has hooks"
+    activation: Any = block.activation
+    activation = find(treatment.module, activation) if isinstance(activation, tuple) else activation
+    activation = live_module(activation) if is_adapted(activation) else activation
     if not (treatment.equivalent or is_fusable(activation) or can_replay(activation)):
         return "the activation cannot be called a second time"
     return ""

@@ -30,8 +30,7 @@ def replace_and_note(
     for site, module in modules.items():
         note_replaced(site.owner, site.name, None if module is site.layer else site.layer)
         release(module)
-        if module is not site.layer:
-            vars(site.owner).get(_OF_THE_BASE, set()).discard(site.name)
+        vars(site.owner).get(_OF_THE_BASE, set()).discard(site.name)
     return put_in(model, modules, recompute)
 
 
