@@ -2,15 +2,18 @@
 
 import copy
 import os
+from contextlib import ExitStack
 from pathlib import Path
 from types import ModuleType
 
 import pytest
+import torch
 from pytest_benchmark.fixture import BenchmarkFixture
 
 from bench import ENVIRONMENT, machine, writing
 from bench.measure import Measurement, Record, Settings
 from bench.results import Entry, Outcome
+from fourier_act.backends import cpu
 
 OUTCOMES = pytest.StashKey[dict[ModuleType, list[Outcome]]]()
 
@@ -24,6 +27,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.stash[OUTCOMES] = {}
+    # ATEN_CPU_CAPABILITY=avx2 then holds our kernels to that instruction set, as it does the peers.
+    if not machine.GPU and torch.backends.cpu.get_cpu_capability() == "AVX2":
+        held = ExitStack()
+        held.enter_context(cpu.use_instruction_set("avx2"))
+        config.add_cleanup(held.close)
 
 
 @pytest.fixture

@@ -29,10 +29,12 @@ COMPILE_FLAGS = [
 ]
 
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+_AVX512 = [*_AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"]
 _X86_TARGETS = {
     "avx2": _AVX2,
-    "avx512": [*_AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"],
+    "avx512": _AVX512,
     "float64_avx2": [*_AVX2, "-DFA_FLOAT64"],
+    "float64_avx512": [*_AVX512, "-DFA_FLOAT64"],
 }
 
 

@@ -80,7 +80,7 @@ def _targets(outcome: Outcome, row: Row, case: str) -> list[Target]:
     if row == LARGE:
         return [target("speed-up over nn.GELU", ratio("nn.GELU", OURS), at_least=2)]
     if row == PER_CHANNEL:
-        return [target("time / shared coefficients'", ratio(OURS, USUAL), at_most=1.5)]
+        return [target("time / shared coefficients'", ratio(OURS, USUAL), at_most=1.15)]
     if row == MANY:
         return [target("time / that of K = 2", ratio(OURS, USUAL), at_most=8)]
     if row != MAIN:

@@ -9,7 +9,7 @@
 #include "cpu/kernel.h"
 
 extern "C" fa::FindKernel fa_find_baseline, fa_find_avx2, fa_find_avx512;
-extern "C" fa::FindKernel fa_find_float64, fa_find_float64_avx2;
+extern "C" fa::FindKernel fa_find_float64, fa_find_float64_avx2, fa_find_float64_avx512;
 
 namespace fa {
 namespace {
@@ -33,8 +33,8 @@ constexpr InstructionSet kInstructionSets[] = {
     {"baseline", FA_TARGET(baseline), FA_TARGET(float64), false},
 #ifdef __x86_64__
     {"avx2", FA_TARGET(avx2), FA_TARGET(float64_avx2), false},
-    {"avx512", FA_TARGET(avx512), FA_TARGET(float64_avx2), false},
-    {"avx512_bf16", FA_TARGET(avx512), FA_TARGET(float64_avx2), true},
+    {"avx512", FA_TARGET(avx512), FA_TARGET(float64_avx512), false},
+    {"avx512_bf16", FA_TARGET(avx512), FA_TARGET(float64_avx512), true},
 #endif
 };
 

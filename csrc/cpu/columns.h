@@ -8,6 +8,10 @@ namespace {
 
 // Channels with fewer adjacent elements than this are walked by column.
 constexpr int64_t kMinRun = 8 * kBlock;
+constexpr int64_t kRunRows = kMaxRun * kInterleave;
+// The most that a tile's parameters and sums take, so that they stay in the second-level cache.
+constexpr int64_t kTileBytes = 1 << 18;
+constexpr int64_t kEnoughTasks = 16;
 
 class ColumnWalk {
  public:
@@ -22,22 +26,23 @@ class ColumnWalk {
     cells_ = call_.channels * fold;
     columns_ = cells_ * call_.inner;
 
-    // A tile's parameters and sums should stay in the first-level cache.
-    const int64_t per_column = sizeof(Scalar) * (slots_ + table_step());
-    const int64_t widest = larger(256, smaller(kMaxDraws, 32768 / larger(1, per_column)));
-    const int64_t most_cells = larger(1, widest / call_.inner);
-    tile_cells_ = parts(cells_, parts(cells_, most_cells));
-    if (call_.inner == 1) tile_cells_ = smaller(kMaxDraws, parts(tile_cells_, kLanes) * kLanes);
-    tiles_ = parts(cells_, tile_cells_);
-
     // Enough rows that the partial sums are under a tenth of a 16-bit input.
-    const int64_t least_rows =
-        larger(kTaskElements / (tile_cells_ * call_.inner), parts(48 * slots_, call_.inner));
-    chunk_rows_ = parts(larger(least_rows, 32), kInterleave) * kInterleave;
-    chunks_ = larger(1, rows_ / chunk_rows_);
+    const int64_t least_rows = larger(kTaskElements / columns_, parts(48 * slots_, call_.inner));
+    chunks_ = larger(1, rows_ / larger(least_rows, 64));
     chunks_ -= chunks_ > 2 && chunks_ % 2;  // an even number divides better between threads
     chunk_rows_ = parts(parts(rows_, chunks_), kInterleave) * kInterleave;
     chunks_ = parts(rows_, chunk_rows_);
+
+    // Whole rows are up to twice as fast as pieces, whose prefetches run past their ends.
+    const int64_t per_column = sizeof(Scalar) * larger(1, slots_ + table_step());
+    const int64_t for_tasks = larger(kMaxDraws, parts(columns_, parts(kEnoughTasks, chunks_)));
+    const int64_t fitting = kTileBytes / per_column / kLanes * kLanes;
+    const int64_t widest = smaller(fitting, call_.seed ? kMaxDraws : for_tasks);
+    tiles_ = parts(cells_, larger(1, widest / call_.inner));
+    tiles_ += tiles_ > 1 && tiles_ * chunks_ % 2;
+    tile_cells_ = parts(cells_, tiles_);
+    if (call_.inner == 1) tile_cells_ = parts(tile_cells_, kLanes) * kLanes;
+    tiles_ = parts(cells_, tile_cells_);
   }
 
   bool run() {
@@ -53,6 +58,9 @@ class ColumnWalk {
   }
 
  private:
+  // A row's last vector ends where the row does, and so computes some columns a second time.
+  static int64_t last_start(int64_t columns) { return larger(0, columns - kLanes); }
+
   int table_step() const { return call_.per_channel ? job_.entry_size() : 0; }
 
   // Narrow contiguous rows, such as three colour channels, are walked several as one.
@@ -82,29 +90,34 @@ class ColumnWalk {
     strip.dx_sums = call_.dx_sums ? sums + table_slots_ : nullptr;
     strip.dup_sums = call_.dup_sums ? sums + slots_ - 1 : nullptr;
 
-    for (int64_t task = begin; task < end; ++task) {
-      // Neighbouring tiles start half the rows apart. In the same rows, one thread's prefetches
-      // would take the lines that the other is writing.
-      const int64_t tile = task / chunks_, chunk = (task + tile * (chunks_ / 2)) % chunks_;
-      const int64_t first_cell = tile * tile_cells_;
+    // Tasks are numbered along the rows, or one thread's prefetches would take the lines that
+    // another is writing. They run tile by tile, so that each table is filled once.
+    for (int64_t first = begin; first < smaller(end, begin + tiles_); ++first) {
+      const int64_t first_cell = first % tiles_ * tile_cells_;
       const int64_t cells = smaller(tile_cells_, cells_ - first_cell);
-      if (task == begin || task % chunks_ == 0) fill_table(table, first_cell, cells);
-      double* totals = partial + chunk * slots_ * cells_ + first_cell;
-      for (int j = 0; j < slots_; ++j) memset(totals + j * cells_, 0, cells * sizeof(double));
-
-      const int64_t column = first_cell * call_.inner, columns = cells * call_.inner;
-      const int64_t last_row = smaller(rows_, (chunk + 1) * chunk_rows_);
-      for (int64_t row = chunk * chunk_rows_; row < last_row;) {
-        memset(sums, 0, vectors * slots_ * sizeof(Vector));
-        const int64_t stop = smaller(last_row, row + kMaxRun * kInterleave);
-        while ((stop - row) % kInterleave) walk_rows(strip, noise, row++, 1, column, columns);
-        for (; row < stop; row += kInterleave) {
-          walk_rows(strip, noise, row, kInterleave, column, columns);
+      fill_table(table, first_cell, cells);
+      for (int64_t task = first; task < end; task += tiles_) {
+        const int64_t chunk = task / tiles_, last_row = smaller(rows_, (chunk + 1) * chunk_rows_);
+        double* totals = partial + chunk * slots_ * cells_ + first_cell;
+        for (int j = 0; j < slots_; ++j) memset(totals + j * cells_, 0, cells * sizeof(double));
+        for (int64_t row = chunk * chunk_rows_; row < last_row; row += kRunRows) {
+          memset(sums, 0, vectors * slots_ * sizeof(Vector));
+          walk_run(strip, noise, row, smaller(kRunRows, last_row - row), first_cell, cells);
+          flush(sums, totals, cells);
         }
-        flush(sums, totals, cells);
       }
     }
     return true;
+  }
+
+  // A block's rows are far apart, so that each of them moves on through adjacent memory.
+  void walk_run(Strip& strip, Vector* noise, int64_t row, int64_t rows, int64_t first_cell,
+                int64_t cells) const {
+    const int64_t column = first_cell * call_.inner, columns = cells * call_.inner;
+    const int64_t apart = rows / kInterleave;
+    for (int64_t i = 0; i < apart; ++i) walk_rows(strip, noise, row + i, apart, column, columns);
+    for (int64_t i = apart * kInterleave; i < rows; ++i)
+      walk_rows(strip, noise, row + i, 0, column, columns);
   }
 
   // The table holds, for each vector of columns, one vector for each parameter and term.
@@ -113,8 +126,10 @@ class ColumnWalk {
     const int width = call_.width;
     const int64_t inner = call_.inner, channels = call_.channels;
     const Scalar* const parameters = job_.parameters(0);
-    int64_t channel = first_cell % channels, repeats = 0;
-    for (int64_t left = parts(cells * inner, kLanes); left > 0; --left, table += table_step()) {
+    const int64_t columns = cells * inner;
+    for (int64_t column = 0; column < columns; column += kLanes, table += table_step()) {
+      const int64_t start = smaller(column, last_start(columns));
+      int64_t channel = (first_cell + start / inner) % channels, repeats = start % inner;
       const Scalar* rows[kLanes];
       for (const Scalar*& row : rows) {
         row = parameters + channel * width;
@@ -128,38 +143,48 @@ class ColumnWalk {
     }
   }
 
-  void walk_rows(Strip& strip, Vector* noise, int64_t row, int rows, int64_t first_column,
+  // Walks kInterleave rows that are this many `apart`; with 0, a single row.
+  void walk_rows(Strip& strip, Vector* noise, int64_t row, int64_t apart, int64_t first_column,
                  int64_t columns) const {
     job_.seek(strip, row, first_column);
-    job_.draw(strip, noise, row * columns_ + first_column, rows, columns, kMaxDraws, columns_);
-    strip.one_row = rows == 1;
-    if (strip.one_row) {
-      for (Operand& operand : strip.operands) operand.gap = 0;
+    for (Operand& operand : strip.operands) operand.gap *= apart;
+    strip.one_row = !apart;
+    job_.draw(strip, noise, row * columns_ + first_column, apart ? kInterleave : 1, columns,
+              apart ? kMaxDraws : 0, apart * columns_);
+    if (columns >= kLanes) {
+      strip.count = parts(columns, kLanes), strip.last = last_start(columns);
+      return (strip.one_row && slots_ ? job_.loops.any : job_.loops.whole)(strip);
     }
-    strip.count = columns / kLanes;
-    if (strip.count) (strip.one_row && slots_ ? job_.loops.any : job_.loops.whole)(strip);
-    if (columns % kLanes) {
-      int valid[kInterleave];
-      for (int& lanes : valid) lanes = columns % kLanes;
-      job_.run_partial(strip, valid);
-    }
+    int valid[kInterleave];
+    for (int& lanes : valid) lanes = columns;
+    strip.count = 0;
+    job_.run_partial(strip, valid);
   }
 
   void flush(const Vector* sums, double* totals, int64_t cells) const {
-    const int64_t inner = call_.inner, slots = slots_;
+    const int64_t inner = call_.inner, slots = slots_, last = last_start(cells * inner);
     for (int j = 0; j < slots; ++j, totals += cells_) {
-      uint64_t column = 0;
-      for (; inner == 1 && int64_t(column) + kLanes <= cells; column += kLanes) {
+      int64_t column = 0;
+      for (; inner == 1 && column + kLanes <= cells; column += kLanes) {
         add_widened(totals + column, sums[column / kLanes * slots + j]);
       }
       for (int64_t cell = column; cell < cells; ++cell) {
         double total = totals[cell];
         for (int64_t i = 0; i < inner; ++i, ++column) {
-          total += scalars(sums + column / kLanes * slots + j)[column % kLanes];
+          const int64_t vector = uint64_t(column) / kLanes;
+          total += scalars(sums + vector * slots + j)[column - smaller(vector * kLanes, last)];
         }
         totals[cell] = total;
       }
     }
+  }
+
+  static void add_to(double* totals, const double* more, int64_t count) {
+    constexpr int kEach = sizeof(F64) / sizeof(double);
+    int64_t i = 0;
+    for (; i + kEach <= count; i += kEach)
+      write(totals + i, read<F64>(totals + i) + read<F64>(more + i));
+    for (; i < count; ++i) totals[i] += more[i];
   }
 
   FA_INLINE static void add_widened(double* totals, Vector lanes) {
@@ -178,8 +203,7 @@ class ColumnWalk {
       double* totals = partial + j * cells_;
       for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
         for (int64_t cell = chunk ? 0 : channels; cell < cells_; cell += channels) {
-          const double* more = totals + chunk * slots_ * cells_ + cell;
-          for (int64_t c = 0; c < channels; ++c) totals[c] += more[c];
+          add_to(totals, totals + chunk * slots_ * cells_ + cell, channels);
         }
       }
       if (j >= table_slots_) {

@@ -13,7 +13,7 @@ namespace {
 #define FA_X86(operation) _mm512_##operation
 constexpr int kVectorBytes = 64;
 // GCC's unmasked intrinsics read an undefined value, so it never merges two equal calls of them.
-constexpr __mmask16 kAllLanes = 0xffff;
+constexpr int kAllLanes = -1;
 #define FA_X86_PURE(operation, ...) _mm512_maskz_##operation(kAllLanes, __VA_ARGS__)
 #elif defined(__AVX2__)
 #define FA_X86(operation) _mm256_##operation

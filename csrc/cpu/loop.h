@@ -19,6 +19,7 @@ struct StagedGate;
 struct Strip {
   Operand operands[kOperandCount];  // kKeep is dropout's factor; it and kNoise are native
   int64_t count, step;
+  int64_t last = INT64_MAX;  // No block starts later, so the last may overlap the one before it.
   bool one_row;  // a block's rows are all the same one, which sums count once. Only for kAny.
 
   // Each advances by its step from block to block. A sum is null when it is not wanted.
@@ -29,6 +30,8 @@ struct Strip {
   Sizes sizes;
   Scalar constants[kMaxConstants];
   const StagedGate* gate;  // for staged_gate.h
+
+  FA_INLINE int64_t held(int64_t index) const { return index < last ? index : last; }
 };
 
 using Loop = void (*)(const Strip&);
@@ -128,7 +131,7 @@ class Cursor {
   }
 
   FA_INLINE void advance() {
-    index_ += kAdjacent ? kBlock : strip_.step;
+    index_ = kAdjacent ? index_ + kBlock : strip_.held(index_ + strip_.step);
     if (!kAdjacent) table_ += strip_.table_step, column_ += strip_.sums_step;
   }
 

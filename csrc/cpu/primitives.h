@@ -25,14 +25,36 @@ FA_INLINE F32 nearest_whole(F32 x) {
 #endif
 }
 
+#ifndef __AVX512F__
 template <int... I>
 FA_INLINE Split<Floats<I...>> split_parity(const Floats<I...>& x, const Floats<I...>& rate) {
   const Block t = x * rate;
-  return {{Block::Each{}, F32(U32(FA_X86_PURE(cvtps_epi32, t.lanes[I])) << 31)...},
+  return {{Block::Each{}, F32(U32(_mm256_cvtps_epi32(t.lanes[I])) << 31)...},
           {Block::Each{}, (t.lanes[I] - nearest_whole(t.lanes[I]))...}};
 }
+#else
+// Looks up the nearest of sixteen points on the circle, and turns it the rest of the way by three
+// shears. That takes nine multiplications, where two polynomials take twelve.
+template <int... I>
+FA_INLINE CosSin<Floats<I...>> cos_sin_of_half_turns(const Floats<I...>& x,
+                                                     const Floats<I...>& rate) {
+  constexpr float a = 0.923879533f, b = 0.707106781f, c = 0.382683432f;
+  constexpr F32 kCos = {1, a, b, c, 0, -c, -b, -a, -1, -a, -b, -c, 0, c, b, a};
+  constexpr F32 kSin = {0, c, b, a, 1, a, b, c, 0, -c, -b, -a, -1, -a, -b, -c};
+  constexpr int kToEighths = kToNearest | 3 << 4;
+  const Block t = x * rate;
+  const Block near{Block::Each{}, _mm512_maskz_roundscale_ps(kAllLanes, t.lanes[I], kToEighths)...};
+  // The intrinsic keeps the compiler from multiplying a second time.
+  const Block r{Block::Each{}, _mm512_maskz_sub_ps(kAllLanes, t.lanes[I], near.lanes[I])...};
+  const __m512i index[] = {__m512i(near.lanes[I] + kRounder / 8)...};
+  const Block cos{Block::Each{}, FA_X86_PURE(permutexvar_ps, index[I], kCos)...};
+  const Block sin{Block::Each{}, FA_X86_PURE(permutexvar_ps, index[I], kSin)...};
+  const Block sine = r * polynomial(r * r, 3.14158051, -5.15527337);
+  const Block half_tangent = r * polynomial(r * r, 1.57079021, 1.29818102);
+  const Block sheared = cos - sin * half_tangent, turned = sin + sheared * sine;
+  return {sheared - turned * half_tangent, turned};
+}
 
-#ifdef __AVX512F__
 // The rest of an infinite exponent is 0, so scaling by it gives the right limit.
 template <int... I>
 FA_INLINE Exponential<Floats<I...>> exponential(const Floats<I...>& x, double rate, bool) {

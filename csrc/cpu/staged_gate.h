@@ -62,7 +62,7 @@ class StagedWalker {
     for (Operand& operand : inner.operands) operand = native(nullptr);
     inner.operands[kX] = native(stage.x);
     if (has(kNoise)) inner.operands[kNoise] = native(stage.noise);
-    inner.step = kBlock;
+    inner.step = kBlock, inner.last = INT64_MAX;
     inner.dx_sums = inner.dup_sums = nullptr;
   }
 
@@ -100,7 +100,7 @@ class StagedWalker {
 
   FA_INLINE static bool is_set(Scalar limit) { return limit == limit; }
   FA_INLINE bool has(OperandName name) const { return bool(strip_.operands[name]); }
-  FA_INLINE int64_t index(int i) const { return (first_ + i) * strip_.step; }
+  FA_INLINE int64_t index(int i) const { return strip_.held((first_ + i) * strip_.step); }
 
   FA_INLINE bool next() {
     first_ += count_;

@@ -74,7 +74,7 @@ struct Split {
 };
 
 // Of x * rate: the rest, which is at most a half in size, and -0.0 where the whole number is odd.
-// This and `exponential` have faster overloads in cpu/primitives.h.
+// This, `exponential` and `cos_sin_of_half_turns` have faster overloads in cpu/primitives.h.
 template <class V>
 FA_INLINE Split<V> split_parity(const V& x, const V& rate) {
   const V rounded = x * rate + kRounder;

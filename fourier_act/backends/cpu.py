@@ -61,7 +61,7 @@ def _target(dtype: torch.dtype) -> str:
     target = str(_library().float32_target())
     if dtype is not torch.float64:
         return target
-    return "float64" if target == "baseline" else "float64_avx2"
+    return "float64" if target == "baseline" else f"float64_{target}"
 
 
 def _fused(run: Callable[..., None]) -> Backend:

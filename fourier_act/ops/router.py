@@ -120,18 +120,18 @@ def _run(
     up: Tensor | None,
     seed: Tensor | None,
 ) -> Tensor:
-    requires_grad = (
+    if torch.is_grad_enabled() and (
         x.requires_grad
         or (table is not None and table.requires_grad)
         or (up is not None and up.requires_grad)
-    )
-    if requires_grad and (table is not None or op.rows):
-        refuse_misread_shard(op, x, table)
-    if requires_grad and backend is not PLAIN and torch.is_grad_enabled():
-        output: Tensor = apply(x, table, up, seed, (backend, op))
-        if observer.note:
-            observer.note(output, op, x, table, up, seed)
-        return output
+    ):
+        if table is not None or op.rows:
+            refuse_misread_shard(op, x, table)
+        if backend is not PLAIN:
+            output: Tensor = apply(x, table, up, seed, (backend, op))
+            if observer.note:
+                observer.note(output, op, x, table, up, seed)
+            return output
     return backend.forward(op, x, table, up, seed)
 
 

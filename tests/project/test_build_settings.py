@@ -145,7 +145,7 @@ def test_cuda_can_be_left_out(program, monkeypatch):
 @pytest.mark.parametrize(
     ("machine", "targets"),
     [
-        ("x86_64", ["float64", "baseline", "avx2", "avx512", "float64_avx2"]),
+        ("x86_64", ["float64", "baseline", "avx2", "avx512", "float64_avx2", "float64_avx512"]),
         ("aarch64", ["float64", "baseline"]),
     ],
 )
