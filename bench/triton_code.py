@@ -144,7 +144,8 @@ def _compile(call: Callable[[], object], elements: int) -> Code:
         kernel: runtime.Kernel, queue: object, programs: int, plan: Any, *groups: tuple[Any, ...]
     ) -> None:
         arguments = *groups[0], *groups[1], plan
-        compiled = kernel.jit.run(*arguments, grid=(programs,), warmup=True, num_warps=plan.warps)
+        options = runtime.compiler_options(plan)
+        compiled = kernel.jit.run(*arguments, grid=(programs,), warmup=True, **options)
         named = dict(zip(kernel.jit.arg_names, arguments, strict=True))
         if plan.row_pass != MEASURE_PASS:
             launched.append((compiled, programs, named))

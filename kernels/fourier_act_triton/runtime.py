@@ -32,6 +32,11 @@ def source_key(function: Callable[..., Any]) -> str:
     return str(id(function)) if INTERPRETED else str(cast(Any, function).cache_key)
 
 
+def compiler_options(plan: Any) -> dict[str, Any]:
+    """Unless it is asked to fuse multiply and add, Triton 3.9 warns, and 3.10 will not fuse."""
+    return {"num_warps": plan.warps, "enable_fp_fusion": True}
+
+
 class Kernel:
     """`triton.jit`, with a quicker launch.
 
@@ -67,7 +72,7 @@ class Kernel:
         compiled, hooks = self._compiled.get(tuple(key)), triton.knobs.runtime
         is_watched = _is_set(hooks.launch_enter_hook) or _is_set(hooks.launch_exit_hook)
         if compiled is None or is_watched:
-            compiled = self.jit[(programs,)](*tensors, *numbers, plan, num_warps=plan.warps)
+            compiled = self.jit[(programs,)](*tensors, *numbers, plan, **compiler_options(plan))
             # A profiler may have instrumented it, and ROCm also specialises on a storage's size.
             if not (is_watched or torch.version.hip):
                 self._compiled[tuple(key)] = compiled

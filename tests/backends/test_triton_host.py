@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -92,6 +93,14 @@ def test_a_plan_is_json_and_tells_functors_apart():
     one, other = (planned(each, (9, 1, 64), 2).plan for each in (series(2), series(3)))
     assert json.loads(json.dumps(one)) == one != other
     assert one != planned(replace(series(2), value=rational.value), (9, 1, 64), 2).plan
+
+
+def test_the_launcher_asks_for_fused_multiply_add(monkeypatch):
+    kernel, tiles = runtime.Kernel(series), planned(series(2), (9, 1, 64), 2).plan
+    monkeypatch.setattr(runtime, "INTERPRETED", False)
+    kernel.jit = mock.MagicMock()
+    kernel.launch((0, 0), 1, tiles, (), ())
+    assert kernel.jit[1,].call_args.kwargs["enable_fp_fusion"] is True
 
 
 @pytest.mark.parametrize(
