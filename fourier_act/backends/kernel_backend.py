@@ -9,6 +9,7 @@ from torch import Tensor
 from fourier_act.backends import packed
 from fourier_act.backends.interface import Backend
 from fourier_act.backends.layout import Layout, plan
+from fourier_act.contract.checks import check_memory
 from fourier_act.contract.formulas.plain import column_sums
 from fourier_act.contract.op import (
     GATE_FIRST,
@@ -44,6 +45,7 @@ class KernelBackend:
     def forward(
         self, op: Op, x: Tensor, table: Tensor | None, up: Tensor | None, seed: Tensor | None
     ) -> Tensor:
+        check_memory(x, table, up, seed)
         if op.packed:
             return self._packed_forward(op, x, table, seed)
         output = empty_output(op, x)
@@ -67,6 +69,7 @@ class KernelBackend:
         grad: Tensor,
         wanted: Wanted,
     ) -> Gradients:
+        check_memory(grad, x, table, up, seed)
         if op.packed:
             return self._packed_backward(op, x, table, seed, grad, wanted)
         table, axis = None if table is None else table.contiguous(), _channel_axis(op, table)
@@ -172,6 +175,7 @@ class _Planned:
     def forward(
         self, op: Op, x: Tensor, table: Tensor | None, up: Tensor | None, seed: Tensor | None
     ) -> Tensor:
+        check_memory(x, table, up, seed)
         output = self.empty(x)
         self.backend.forward_kernel(op, self.layout, x, table, up, seed, output)
         return output
@@ -195,6 +199,7 @@ class _Planned:
             or not (table is None or table.is_contiguous())
         ):
             return self.backend.backward(op, x, table, up, seed, grad, wanted)
+        check_memory(grad, x, table, up, seed)
         empty = self.empty
         found = (
             empty(x) if dx else None,

@@ -19,6 +19,10 @@ from fourier_act.contract.op import (
 )
 from fourier_act.contract.results import output_shape
 
+# Without its storage, a view's address is its offset. Few real addresses are as low, and an
+# address is quicker to ask for than a storage.
+_ABOVE_ANY_OFFSET = 2**40
+
 
 def check_floating(name: str, tensor: object) -> None:
     if not isinstance(tensor, Tensor):
@@ -71,6 +75,32 @@ def check_operands(op: Op, x: Tensor, table: Tensor | None, up: Tensor | None) -
             raise ValueError(
                 f"x must have {table.shape[0]} channels on axis {op.axis}, got shape {tuple(shape)}"
             )
+
+
+def check_memory(first: Tensor, *others: Tensor | None) -> None:
+    """What can change after a kind of call was checked, or between forward and backward.
+
+    FSDP frees a storage and leaves its tensors as they were. Offloading moves a saved tensor.
+    """
+    index = first.get_device()
+    if first.data_ptr() < _ABOVE_ANY_OFFSET:
+        _check_closely(first, first)
+    for t in others:
+        if t is not None and (t.data_ptr() < _ABOVE_ANY_OFFSET or t.get_device() != index):
+            _check_closely(t, first)
+
+
+def _check_closely(t: Tensor, first: Tensor) -> None:
+    check_device(t, first.device)
+    if first.numel() and not (t.is_meta or t.untyped_storage().data_ptr()):
+        raise RuntimeError(f"a tensor of shape {tuple(t.shape)} has had its storage freed")
+
+
+def check_device(saved: Tensor | None, device: torch.device) -> None:
+    if saved is not None and saved.device != device:
+        raise RuntimeError(
+            f"a tensor that was saved for backward must stay on {device}, and is on {saved.device}"
+        )
 
 
 def check_call(

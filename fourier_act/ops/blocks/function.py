@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fourier_act.contract.checks import check_device
 from fourier_act.contract.private import quick_apply
 from fourier_act.ops import higher
 from fourier_act.ops.blocks import passes, sealed
@@ -50,6 +51,9 @@ class Block(torch.autograd.Function):
         plan, tensors = ctx.plan, ctx.saved_tensors
         if plan.call.is_hooked:
             tensors = tuple(map(as_saved, tensors, plan.dtypes))
+            # A forward kernel may run first, and cannot tell if all of its operands have moved.
+            for each in () if grad is None else tensors:
+                check_device(each, grad.device)
         count = len(plan.call.needs)
         tensors, kept = tensors[:count], list(tensors[count:])
         if grad is None:
