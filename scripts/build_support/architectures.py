@@ -22,9 +22,9 @@ FAMILIES = {
     "blackwell+tegra": "11.0",
     "rubin": "10.7+PTX",
 }
-# With no GPU to ask: sm_80's code also runs on A10, L4 and RTX 30 and 40, and sm_90's on H100. The
-# driver compiles the PTX for newer ones.
-USUAL = (80, 90)
+# With no GPU to ask: A100, L4 and RTX 30 and 40; H100; B200 and B300; RTX 50. For any newer one
+# the driver compiles the PTX, which stalls the first call of each dtype for many seconds.
+USUAL = (80, 90, 100, 120)
 _ENTRY = re.compile(r"(?:sm_)?([1-9][0-9]?)\.?([0-9])([af]?)(\+ptx)?")
 
 

@@ -9,6 +9,7 @@ from build_support import architectures, recipes, tools
 from build_support.architectures import Architecture
 
 KNOWN = [75, 80, 86, 89, 90, 100, 120]
+USUAL = ["sm_80", "sm_90", "sm_100", "sm_120", "compute_80"]
 SETTINGS = ["CXX", "CUDACXX", "CUDA_HOME", "CUDA_PATH", "NVCC_CCBIN", "MAX_JOBS"]
 SETTINGS += ["TORCH_CUDA_ARCH_LIST", "FOURIER_ACT_BUILD_CUDA"]
 
@@ -73,8 +74,8 @@ def test_a_list_is_fitted_to_the_compiler(text, expected):
 @pytest.mark.parametrize(
     ("setting", "nvidia_smi", "expected"),
     [
-        ("", None, ["sm_80", "sm_90", "compute_80"]),
-        ("", "echo no driver; exit 9", ["sm_80", "sm_90", "compute_80"]),
+        ("", None, USUAL),
+        ("", "echo no driver; exit 9", USUAL),
         ("", "echo 12.0; echo 8.6; echo 8.6", ["sm_86", "sm_120", "compute_120"]),
         ("native", "echo 8.9", ["sm_89", "compute_89"]),
         ("8.0", "echo 8.9", ["sm_80"]),
