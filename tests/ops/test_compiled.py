@@ -5,15 +5,17 @@ import pytest
 import torch
 from promises.test_accuracy import check_problem
 from promises.test_extremes import FAR_CASES, assert_right_far_out, far_problem
+from promises.test_tails import LOWER_TAILS, TANH_AND_EXPM1
 from support import inputs
-from support.backends import forgetting_calls, kernel_calls
-from support.cases import CASES, DTYPES, pick
+from support.backends import HAS_GPU, forgetting_calls, kernel_calls
+from support.cases import CASES, DEFAULTS, DTYPES, pick
 from support.exact import array, assert_within, expect, run
 from support.graphs import Everything, results
 from torch import nn
 
 import fourier_act as fa
 from fourier_act.backends import inlined
+from fourier_act.contract.formulas import derived
 from fourier_act.ops import compiled, dispatch, registered
 
 CPU = torch.device("cpu")
@@ -51,11 +53,11 @@ def test_the_formula_far_out(always_inlined, case):
     assert_right_far_out(case, run(module, x, grad), bounds, x)
 
 
-@pytest.mark.slow
-def test_inductors_own_code_keeps_the_bounds_and_the_tails():
-    cases = pick("gelu", "tanh", "elu", "softplus", "swish_trainable", "relu")
-    x = torch.cat([torch.tensor([-8, -1e-7, 1e-7]), inputs.wide_range(torch.float32)[::8]])
-    modules, grad = [case.build(channels=len(x)) for case in cases], inputs.upstream(x.shape)
+def check_inductors_code(cases, dtype, device):
+    """One graph for all the cases, since most of a compilation's time does not depend on them."""
+    x = torch.cat([torch.tensor([-8, -1e-7, 1e-7]).to(dtype), inputs.wide_range(dtype)]).to(device)
+    modules = [case.build(device, dtype, len(x) if case.has_channels else None) for case in cases]
+    grad = inputs.upstream(x.shape, dtype, device)
     leaves = [x.clone().requires_grad_() for _ in cases]
     together = torch.compile(
         lambda leaves: [module(leaf) for module, leaf in zip(modules, leaves, strict=True)],
@@ -73,7 +75,33 @@ def test_inductors_own_code_keeps_the_bounds_and_the_tails():
         }
         bounds = expect(case, module, x, grad)
         assert_within(found, bounds, x)
-        np.testing.assert_allclose(array(value)[:3], bounds["value"].exact[:3], rtol=1e-3)
+        if dtype is torch.float32 and case.name in (*LOWER_TAILS, *TANH_AND_EXPM1.split()):
+            np.testing.assert_allclose(array(value)[:3], bounds["value"].exact[:3], rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_inductors_own_code_keeps_the_bounds_and_the_tails():
+    cases = pick("gelu", "tanh", "elu", "softplus", "swish_trainable", "relu")
+    check_inductors_code(cases, torch.float32, CPU)
+
+
+def groups_for_a_gpu(size=6):
+    """Without one, a case that takes both functions that differ between the devices."""
+    if not HAS_GPU:
+        return [(pick("softplus"), torch.float32)]
+    cases = inlinable(DEFAULTS) + pick("fourier", "raf")
+    groups = [cases[start : start + size] for start in range(0, len(cases), size)]
+    return [(group, dtype) for group in groups for dtype in (torch.float32, torch.bfloat16)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("cases", "dtype"), groups_for_a_gpu(), ids=lambda v: f"from {v[0]}" if type(v) is list else v
+)
+def test_inductors_code_for_a_gpu_keeps_the_bounds_and_the_tails(cases, dtype, monkeypatch):
+    """There the formula takes Inductor's own exp and log1p. A CPU rehearses with those."""
+    monkeypatch.setattr(derived, "_is_cpu_float32", lambda x: False)
+    check_inductors_code(cases, dtype, torch.device("cuda") if HAS_GPU else CPU)
 
 
 @pytest.mark.slow
