@@ -4,7 +4,9 @@ SUITES = (
     *("fourier", "catalogue", "gated", "fuse", "small", "neighbours", "sweep"),
     *("curves", "blocks", "tuning", "model", "study", "patched", "architectures", "peaks"),
 )
-GPU_SUITES = ("bandwidth",)
+GPU_SUITES = ("bandwidth", "llama")
+# It names the one backend to time. As a variable, it reaches every process that a suite starts.
+BACKEND_VARIABLE = "FOURIER_ACT_BENCH_BACKEND"
 
 # Each is read once, as a process starts.
 ENVIRONMENT = {

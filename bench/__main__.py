@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from bench import ENVIRONMENT, GPU_SUITES, SUITES
+from bench import BACKEND_VARIABLE, ENVIRONMENT, GPU_SUITES, SUITES
 
 HERE = Path(__file__).parent
 NOTHING_SELECTED = 5  # pytest's exit status
@@ -34,6 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--effort", type=_positive, default=1.0, help="multiplies the time spent on each case")
     add("--no-compile", action="store_true", help="leave out the torch.compile peers")
     add("--cpu", action="store_true", help="use the CPU although there is a GPU")
+    add("--backend", choices=("cpu", "cuda", "triton"), help="time it alone, as the default one")
     add("--jobs", type=int, default=1, help="first compile each case, in this many processes")
     return parser
 
@@ -61,6 +62,7 @@ def main() -> int:
     if options.no_compile:
         for_pytest.append("--no-compile")
     environment = os.environ | ENVIRONMENT | ({"CUDA_VISIBLE_DEVICES": ""} if options.cpu else {})
+    environment[BACKEND_VARIABLE] = options.backend or ""
 
     # Ctrl-C reaches pytest too, which is left to write what it has measured.
     interrupts = []

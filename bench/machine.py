@@ -14,12 +14,15 @@ import cpuinfo  # type: ignore[import-untyped]
 import torch
 
 import fourier_act as fa
+from bench import BACKEND_VARIABLE
 from fourier_act import backends
 from fourier_act.backends import cpu
 from fourier_act.ops.blocks import onednn
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", torch.cuda.current_device()) if GPU else torch.device("cpu")
+if _only := os.environ.get(BACKEND_VARIABLE):
+    backends.PREFERRED[DEVICE.type] = (_only,)
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 TOKENS, WIDTH = 197, 768
 # Without instructions for it, a bfloat16 matrix product is ten times slower, and hides all else.

@@ -95,7 +95,7 @@ def _targets(outcome: Outcome, row: Row, case: str) -> list[Target]:
 
 def _gpu_targets(outcome: Outcome, row: Row, case: str) -> list[Target]:
     target, ratio = partial(Target, case, device="cuda"), outcome.ratio
-    if row == TINY and outcome[OURS].measured.backend == "cuda":
+    if row == TINY:
         return [target("host time / nn.GELU's", ratio(OURS, "nn.GELU"), at_most=2)]
     if row not in (MAIN, PER_CHANNEL):
         return []

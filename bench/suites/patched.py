@@ -88,7 +88,7 @@ def bench_patched(record: Record, settings: Settings, job: Job, dtype: str) -> N
         record(measure(partial(build, job, machine.DTYPES[dtype]), SECONDS, settings))
 
 
-def _table(title: str, outcome: Outcome) -> Table:
+def forms_table(title: str, outcome: Outcome) -> Table:
     rows = [
         (
             entry.measured.name,
@@ -138,7 +138,7 @@ def report(outcomes: list[Outcome]) -> Report:
         case = f"{job}, {dtype}"
         if outcome.get(PATCHED) is None:  # Only the default backend is timed.
             continue
-        found.tables.append(_table(case, outcome))
+        found.tables.append(forms_table(case, outcome))
         found.targets += _targets(case, job, dtype, outcome)
         if job.work == "training":
             found.panels[f"Step time, {case}"] = time_bars(outcome.entries, outcome[UNPATCHED])

@@ -16,7 +16,7 @@ sys.path.append(str(ROOT))  # bench is not installed
 from bench import checks, machine, memory, plain, timing
 from bench.case import Contender, elementwise, ours
 from bench.results import Target, digits
-from bench.suites import blocks, catalogue, gated
+from bench.suites import blocks, catalogue, gated, llama
 
 SHAPE = (4, 64, 96)
 
@@ -38,6 +38,7 @@ def test_a_partial_run_writes_its_results_and_spares_the_full_ones(tmp_path):
     full.write_text("a full run")
     saved = tmp_path / "pytest-benchmark.json"
     quick = ("--no-compile", "--effort=0.05", f"--benchmark-json={saved}")
+    quick += (f"--backend={machine.fused_backends()[-1]}",)
     run = bench("fourier", "-k", "1x768 and float32", "--out", tmp_path, *quick)
     assert run.returncode == 0, run.stdout + run.stderr
 
@@ -51,7 +52,7 @@ def test_a_partial_run_writes_its_results_and_spares_the_full_ones(tmp_path):
         assert expected in table
 
     fused = record["entries"][0]
-    assert fused["backend"] == fa.backend_for(machine.DEVICE)
+    assert fused["backend"] == record["machine"]["backend"] == machine.fused_backends()[-1]
     assert fused["kept_bytes"] == 768 * 4
     assert fused["moved_bytes"] == {"forward": 2 * 3072, "backward": 3 * 3072, "both": 5 * 3072}
     filed = json.loads(saved.read_text(encoding="utf-8"))["benchmarks"]
@@ -88,6 +89,17 @@ def test_kept_tensors_count_each_storage_once(layout):
 @pytest.mark.parametrize("kind", blocks.BLOCK)
 def test_blocks_have_peers_that_compute_the_same(kind):
     checks.check(eager(blocks.build(kind, blocks.NARROW, 0.1, torch.float32, (2, 64))))
+
+
+@pytest.mark.skipif(machine.GPU, reason="there it has its full size")
+@pytest.mark.parametrize("work", llama.WORKS)
+def test_the_patched_llama_computes_the_same_and_keeps_less(work):
+    case = llama.build(work, torch.float32)
+    checks.check(case)
+    unpatched, patched, recomputing = (
+        memory.kept_for_backward(case, c)[0] for c in case.contenders
+    )
+    assert unpatched > patched > recomputing
 
 
 def test_parameters_are_not_counted_as_kept():
