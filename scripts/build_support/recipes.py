@@ -19,6 +19,7 @@ from fourier_act import toolchain
 
 LIBRARY = "library.so"
 NVCC_FLAGS = ["-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden,-fno-strict-aliasing"]
+NVCC_FLAGS += ["-Xfatbin=-compress-all"]  # or each architecture adds over 20 MB
 NVCC_VARIABLES = ("NVCC_CCBIN", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 
 
