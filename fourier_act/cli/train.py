@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from fourier_act.cli.common import CommandError, Commands, between, require_train_extra
+from fourier_act.curves.published import DEFAULT, PUBLISHED
 from fourier_act.integrations.versions import require
 from fourier_act.study.recipes import PRESETS
 
@@ -53,7 +54,8 @@ def add_parser(commands: Commands) -> argparse.ArgumentParser:
     add(
         "--curve",
         metavar="FILE",
-        help="start from this Fourier curve or checkpoint; `imagenet` is the published curve",
+        help="start from this Fourier curve or checkpoint, or from a published curve: "
+        f"{', '.join(PUBLISHED)}, or imagenet, which is {DEFAULT}",
     )
     add = group.add_argument
     add("--freeze", action="store_true", help="do not train the activation's parameters")

@@ -84,7 +84,8 @@ def _train(
         model = vision_transformer(
             settings.recipe, source.classes, settings.activation, settings.seed
         )
-        trainer = Trainer(model, settings, Loader(settings.recipe, processes, workers))
+        loader = Loader(settings.recipe, processes, workers, source.classes)
+        trainer = Trainer(model, settings, loader)
         _print_start(trainer, source, splits)
         checkpoint = _fit(trainer, run, splits)
         processes.from_first(lambda: _draw(trainer, run, splits))

@@ -10,6 +10,7 @@ from fourier_act import __version__
 from fourier_act.backends import backend_for
 from fourier_act.config import get_activation, load_config
 from fourier_act.config.selection import select
+from fourier_act.curves.published import DEFAULT, PUBLISHED
 from fourier_act.modules.fourier import FourierActivation
 from fourier_act.modules.lookup import GATES
 from fourier_act.study.data import Splits, split
@@ -20,7 +21,6 @@ from fourier_act.study.runs import curve_label
 from fourier_act.study.settings import ActivationChoice, Settings, single_curve
 from fourier_act.study.sources import DIGITS, Source, read_source
 
-_PUBLISHED_CURVE = "imagenet"
 _RECIPE_OPTIONS = (
     *("size", "patch", "epochs", "batch_size"),
     *("learning_rate", "weight_decay", "dropout", "validation"),
@@ -128,8 +128,8 @@ def _activation(options: argparse.Namespace) -> tuple[ActivationChoice, str]:
 
 
 def _transferred(curve: str) -> torch.nn.Module:
-    if curve == _PUBLISHED_CURVE:
-        return FourierActivation.pretrained(trainable=True)
+    if (name := DEFAULT if curve == "imagenet" else curve) in PUBLISHED:
+        return FourierActivation.pretrained(name, trainable=True)
     activation = FourierActivation.load(curve, dtype=torch.float32)
     if activation.channels is not None:
         raise StudyError(f"--curve must be one shared curve, and {curve} has one for each channel")

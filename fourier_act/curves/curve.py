@@ -138,15 +138,3 @@ def join(a0: Any, a: Any, b: Any, keep_row: bool = False) -> Array:
         raise ValueError(f"K must be from 1 to {MAX_HARMONICS}, got {cosines.shape[1]}")
     rows = np.hstack([constant.reshape(-1, 1), cosines, sines])
     return rows if keep_row or len(rows) > 1 else rows.reshape(-1)
-
-
-# Learned by a 3M-parameter ViT on ImageNet-1K, seed 1. Published by Arun Prakash A under the MIT
-# licence at github.com/Arunprakash-A/FAct.
-IMAGENET = Curve(
-    join(
-        a0=0.21817652881145477,
-        a=[0.11933743208646774, -0.42374375462532043],
-        b=[0.8315256237983704, -0.5918471813201904],
-    ),
-    omega=1.0,
-)

@@ -10,22 +10,16 @@ from torch import Tensor, nn
 
 from fourier_act.atomic import FilePath
 from fourier_act.contract import private
-from fourier_act.contract.arguments import checked_flag, checked_integer
+from fourier_act.contract.arguments import checked_choice, checked_flag, checked_integer
 from fourier_act.contract.checks import check_floating
 from fourier_act.contract.formulas import residual
 from fourier_act.contract.formulas.fourier import MAX_HARMONICS
 from fourier_act.contract.op import Op
 from fourier_act.curves.checkpoints import AXIS, RESIDUAL, take_author_curve
-from fourier_act.curves.curve import (
-    IMAGENET,
-    Curve,
-    checked_omega,
-    finite_array,
-    harmonics_of,
-    single_number,
-)
+from fourier_act.curves.curve import Curve, checked_omega, finite_array, harmonics_of, single_number
 from fourier_act.curves.euler import Function, expand, fourier_coefficients
 from fourier_act.curves.files import read_curve, write_curve
+from fourier_act.curves.published import DEFAULT, PUBLISHED
 from fourier_act.modules import bases
 from fourier_act.modules.base import Activation, check_shape, parameter
 from fourier_act.modules.tables import spread
@@ -317,13 +311,15 @@ class FourierActivation(Activation):
     @classmethod
     def pretrained(
         cls: type[AnyFourier],
+        name: str = DEFAULT,
         *,
         trainable: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> AnyFourier:
-        """The published curve, learned by a ViT on ImageNet-1K. It is frozen by default."""
-        return cls._of(IMAGENET, -1, trainable=trainable, device=device, dtype=dtype)
+        """The curve that vit-3m, vit-22m or vit-304m learned on ImageNet-1K, frozen by default."""
+        curve = PUBLISHED[checked_choice("name", name, PUBLISHED)]
+        return cls._of(curve, -1, trainable=trainable, device=device, dtype=dtype)
 
     @classmethod
     def _of(cls: type[AnyFourier], curve: Curve, axis: int, **options: Any) -> AnyFourier:

@@ -1,4 +1,4 @@
-"""From stored images to a batch of bytes, with the recipe's augmentation.
+"""From stored images to a batch, with the recipe's augmentation.
 
 Each image's randomness is its own row of `noise`, so it does not depend on who loads the image.
 """
@@ -7,8 +7,11 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from timm.data.mixup import Mixup
+from timm.data.random_erasing import RandomErasing
 from timm.data.transforms_factory import transforms_imagenet_eval, transforms_imagenet_train
 from torch import Tensor
 
@@ -16,6 +19,7 @@ from fourier_act.study.images import Images
 from fourier_act.study.recipes import Recipe
 
 NOISE_WIDTH = 6  # uniform numbers from 0 to 1 for each image
+_CROP, _ERASING, _MIXING = range(3)  # those that seed timm
 
 
 def pixels(images: Images, recipe: Recipe, noise: Tensor | None) -> Tensor:
@@ -47,6 +51,30 @@ def affine(batch: Tensor, noise: Tensor, amount: float = 0.1) -> Tensor:
     return F.grid_sample(batch.float(), grid, align_corners=False)
 
 
+def erase(batch: Tensor, recipe: Recipe, noise: Tensor) -> None:
+    """In some images of a normalised batch, set a rectangle to the mean colour."""
+    if recipe.erasing:
+        erasing = RandomErasing(recipe.erasing)
+        for image, number in zip(batch, noise[:, _ERASING].tolist(), strict=True):
+            with _seeded(number):
+                erasing(image)
+
+
+def mixed(
+    batch: Tensor, labels: Tensor, pairs: Tensor, recipe: Recipe, classes: int, noise: Tensor
+) -> tuple[Tensor, Tensor]:
+    """An image and its share of each class, for each column of `pairs`, which indexes the batch.
+
+    All pairs are mixed alike, by this one row of noise.
+    """
+    mixup = Mixup(recipe.mixup, recipe.cutmix, label_smoothing=0.0, num_classes=classes)
+    first, second = pairs
+    order = torch.cat([first, second.flip(0)])  # timm mixes a batch with its reverse
+    with _seeded(noise[_MIXING].item()):
+        images, shares = mixup(batch[order], labels[order])
+    return images[: len(first)], shares[: len(first)]
+
+
 def _mode(recipe: Recipe) -> str:
     return "L" if recipe.channels == 1 else "RGB"
 
@@ -60,23 +88,31 @@ def _centred(images: Images, recipe: Recipe, share: float) -> Tensor:
 
 def _cropped(images: Images, recipe: Recipe, noise: Tensor) -> Tensor:
     transform = transforms_imagenet_train(
-        recipe.size, scale=(0.5, 1.0), color_jitter=0.0, interpolation="bilinear", normalize=False
+        recipe.size,
+        scale=recipe.crop_scale,
+        color_jitter=0.0,
+        auto_augment="rand-n{}-m{}".format(*recipe.rand_augment) if recipe.rand_augment else None,
+        interpolation="bilinear",
+        mean=recipe.mean,  # which fills what RandAugment uncovers
+        normalize=False,
     )
     crops = []
-    for index, number in enumerate(noise[:, 0].tolist()):
-        with _seeded(int(number * 2**53)):
+    for index, number in enumerate(noise[:, _CROP].tolist()):
+        with _seeded(number):
             crops.append(transform(images.picture(index, _mode(recipe))))
     return torch.stack(crops)
 
 
 @contextmanager
-def _seeded(seed: int) -> Iterator[None]:
+def _seeded(number: float) -> Iterator[None]:
     """timm draws from the global generators, and dropout must not notice that it did."""
-    state = random.getstate()
+    seed, python_state, numpy_state = int(number * 2**53), random.getstate(), np.random.get_state()
     random.seed(seed)
+    np.random.seed(divmod(seed, 2**32))
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(random.getrandbits(63))
             yield
     finally:
-        random.setstate(state)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

@@ -49,15 +49,30 @@ class Loader:
     recipe: Recipe
     processes: Processes
     workers: int = 0
+    classes: int = 1000  # only a recipe that mixes images needs it
 
     def training(self, images: Images, seed: int, epoch: int) -> Iterator[Batch]:
-        """Full batches, whose order and augmentation depend on the seed and the epoch alone."""
+        """Full batches, whose order and augmentation depend on the seed and the epoch alone.
+
+        If the recipe mixes images, each one's label is its share of every class.
+        """
         generator = np.random.default_rng([seed, epoch])
-        size = self.recipe.batch_size
+        recipe, size = self.recipe, self.recipe.batch_size
         order = generator.permutation(len(images))[: len(images) // size * size].reshape(-1, size)
         noise = generator.random((*order.shape, augment.NOISE_WIDTH))
-        ours = slice(self.processes.rank, None, self.processes.size)
-        return self._load(_Batches(images, self.recipe, list(order[:, ours]), noise[:, ours]))
+        ours = np.arange(self.processes.rank, size, self.processes.size)
+        # Half a batch on, an image's partner is usually one that this process loads anyway.
+        partners = (ours + size // 2) % size if recipe.mixes else ours
+        loaded = np.union1d(ours, partners)
+        pairs = torch.tensor(
+            np.searchsorted(loaded, [ours, partners]), device=self.processes.device
+        )
+        batches = self._load(_Batches(images, recipe, list(order[:, loaded]), noise[:, loaded]))
+        for (batch, labels), rows in zip(batches, torch.from_numpy(noise), strict=True):
+            augment.erase(batch, recipe, rows[loaded])
+            if recipe.mixes:
+                batch, labels = augment.mixed(batch, labels, pairs, recipe, self.classes, rows[0])
+            yield batch, labels
 
     def evaluation(self, images: Images) -> Iterator[Batch]:
         """Each image once, over all the processes."""

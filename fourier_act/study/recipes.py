@@ -1,6 +1,6 @@
 """The presets: the size of a model, and how it is trained."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -17,6 +17,8 @@ _DEVIATIONS = {1: (0.226,), 3: (0.229, 0.224, 0.225)}
 
 
 class Recipe(Record):
+    """A run folder that lacks a field gets its default, so no default may ever change."""
+
     width: int
     depth: int
     heads: int
@@ -34,6 +36,17 @@ class Recipe(Record):
     label_smoothing: float = 0.1
     warm_up: float = 0.05  # the share of all steps over which the learning rate rises
     final_rate: float = 0.01  # the share of the learning rate at which its cosine ends
+    # For a resized crop: the share of the image that it covers, and RandAugment after it.
+    crop_scale: tuple[float, float] = (0.5, 1.0)
+    rand_augment: tuple[int, int] | None = None  # the number of operations, and their magnitude
+    erasing: float = 0.0  # the share of images from which a rectangle is erased
+    # The alphas of their beta distributions, or 0 for none. A batch gets one of the two.
+    mixup: float = 0.0
+    cutmix: float = 0.0
+
+    @property
+    def mixes(self) -> bool:
+        return bool(self.mixup or self.cutmix)
 
     @property
     def channels(self) -> int:
@@ -47,7 +60,7 @@ class Recipe(Record):
         )
 
 
-def _imagenet(width: int, depth: int, heads: int) -> Recipe:
+def _imagenet(width: int, depth: int, heads: int, **changes: Any) -> Recipe:
     return Recipe(
         width=width,
         depth=depth,
@@ -58,6 +71,7 @@ def _imagenet(width: int, depth: int, heads: int) -> Recipe:
         deviation=_DEVIATIONS[3],
         augmentation="resized-crop",
         validation=10_000,
+        **changes,
     )
 
 
@@ -89,6 +103,18 @@ PRESETS = {
         validation=5_000,
     ),
     "vit-3m": _imagenet(192, 6, 6),
-    "vit-22m": _imagenet(384, 12, 6),
-    "vit-304m": _imagenet(1024, 24, 16),
+    "vit-22m": _imagenet(384, 12, 6, batch_size=512),
+    "vit-304m": _imagenet(
+        1024,
+        24,
+        16,
+        batch_size=64,
+        learning_rate=1e-4,
+        warm_up=0.02,
+        crop_scale=(0.08, 1.0),
+        rand_augment=(2, 9),
+        erasing=0.25,
+        mixup=0.8,
+        cutmix=1.0,
+    ),
 }

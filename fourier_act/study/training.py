@@ -136,7 +136,8 @@ class Trainer:
         loss = F.cross_entropy(
             logits, labels, reduction="sum", label_smoothing=self.recipe.label_smoothing
         )
-        correct = (logits.argmax(1) == labels).sum()
+        answers = labels.argmax(1) if labels.dim() == 2 else labels  # of a mix, its larger part
+        correct = (logits.argmax(1) == answers).sum()
         return loss, torch.stack([loss.detach(), correct, torch.full_like(correct, len(labels))])
 
     def _score(self, tallies: Iterable[Tensor]) -> Score:

@@ -107,6 +107,13 @@ def test_a_curve_is_transferred_frozen_or_not():
         assert record(name, "result.json")["parameters"] == parameters
 
 
+@pytest.mark.parametrize("name", ["vit-3m", "vit-22m", "vit-304m"])
+def test_each_published_curve_goes_by_its_presets_name(name):
+    run(f"{QUICK} --out run --curve {name} --freeze")
+    assert coefficients("run") == fa.FourierActivation.pretrained(name).coefficients.tolist()
+    assert record("run", "settings.json")["label"] == f"frozen {name} curve"
+
+
 def test_a_config_file_selects_the_activation_and_is_not_needed_again():
     config = Path("config.yaml")
     config.write_text("model: {ffn_activation: RAF, ffn_activation_config: {raf_degrees: [3, 2]}}")

@@ -251,6 +251,16 @@ class TestModule:
         assert not list(activation.parameters())
         assert FourierActivation.pretrained(trainable=True).coefficients.requires_grad
 
+    def test_pretrained_has_the_curve_of_each_published_model(self):
+        for name, published in {
+            "vit-3m": PUBLISHED,
+            "vit-22m": [0.1946, -0.0287, -0.2574, 1.0493, -0.7560],
+            "ViT-304M": [0.0318, 0.0949, -0.1500, 0.6452, -0.4169],
+        }.items():
+            assert_close(FourierActivation.pretrained(name)(X), series(X, published))
+        with pytest.raises(ValueError, match="name must be one of vit-3m, vit-22m, vit-304m"):
+            FourierActivation.pretrained("vit-1b")
+
     def test_repr(self):
         assert repr(FourierActivation()) == "FourierActivation(harmonics=2, omega=1)"
         assert repr(FourierActivation(3, channels=8, axis=1, learn_omega=True, device="meta")) == (

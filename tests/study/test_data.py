@@ -1,5 +1,6 @@
 """Reading, splitting, augmenting and batching the study's images."""
 
+import random
 import shutil
 from itertools import product
 from pathlib import Path
@@ -8,6 +9,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import ExifTags, Image
 from support.study import idx_folder, image_folder, refusal, run, write_idx
 
@@ -27,9 +30,19 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def loader(preset, batch_size, rank=0, size=1, workers=0):
-    recipe = PRESETS[preset].model_copy(update={"batch_size": batch_size})
-    return Loader(recipe, Processes(torch.device("cpu"), rank, size), workers)
+def loader(preset, batch_size, rank=0, size=1, workers=0, changes=()):
+    recipe = PRESETS[preset].model_copy(update={"batch_size": batch_size, **dict(changes)})
+    return Loader(recipe, Processes(torch.device("cpu"), rank, size), workers, classes=10)
+
+
+def heavy(batch_size, rank=0, size=1, **changes):
+    """vit-304m's, for small images."""
+    return loader("vit-304m", batch_size, rank, size, changes={"size": 16, **changes})
+
+
+def noisy_images(count):
+    pixels = np.random.default_rng(0).integers(256, size=(count, 20, 20), dtype=np.uint8)
+    return Images(pixels, np.arange(count) % 10)
 
 
 def joined(batches):
@@ -156,13 +169,14 @@ def test_shift_and_flip_gives_all_fifty_crops_equally_often():
     assert 60 < counts.min() < counts.max() < 140
 
 
-@pytest.mark.parametrize("preset", ["digits", "vit-100k", "vit-3m"])
+@pytest.mark.parametrize("preset", ["digits", "vit-100k", "vit-3m", "vit-304m"])
 @pytest.mark.parametrize("make", [idx_folder, image_folder])
 def test_batches_depend_on_the_seed_and_epoch_and_not_on_who_loads_them(make, preset):
     images, recipe = read_source(str(make())).train[range(5)], PRESETS[preset]
-    state = torch.get_rng_state()
+    state, others = torch.get_rng_state(), (random.getstate(), np.random.get_state())
     whole, _ = joined(loader(preset, 2).training(images, 1, 1))
     assert torch.equal(torch.get_rng_state(), state)
+    np.testing.assert_equal((random.getstate(), np.random.get_state()), others)
     assert whole.shape == (4, recipe.channels, recipe.size, recipe.size)
     assert whole.dtype == torch.float32
     for rank in (0, 1):
@@ -172,11 +186,62 @@ def test_batches_depend_on_the_seed_and_epoch_and_not_on_who_loads_them(make, pr
         assert not torch.equal(joined(loader(preset, 2).training(images, seed, epoch))[0], whole)
 
 
-def test_workers_change_no_bit_and_each_image_gets_its_own_crop():
+@pytest.mark.parametrize("preset", ["vit-3m", "vit-304m"])
+def test_workers_change_no_bit_and_each_image_gets_its_own_crop(preset):
     images = read_source(str(image_folder())).train[[0, 0, 0, 0]]
-    alone, helped = (joined(loader("vit-3m", 2, workers=n).training(images, 0, 1)) for n in (0, 2))
+    alone, helped = (joined(loader(preset, 2, workers=n).training(images, 0, 1)) for n in (0, 2))
     assert torch.equal(alone[0], helped[0])
     assert len({image.numpy().tobytes() for image in alone[0]}) == 4
+
+
+def test_the_larger_presets_are_the_published_ones():
+    def changes(preset):
+        return dict(set(PRESETS[preset]) - set(PRESETS["vit-3m"]))
+
+    assert changes("vit-22m") == {"width": 384, "depth": 12, "batch_size": 512}
+    assert changes("vit-304m") == {
+        **{"width": 1024, "depth": 24, "heads": 16},
+        **{"learning_rate": 1e-4, "batch_size": 64, "warm_up": 2 / 100},
+        **{"rand_augment": (2, 9), "erasing": 0.25, "crop_scale": (0.08, 1)},
+        **{"mixup": 0.8, "cutmix": 1},
+    }
+
+
+@settings(max_examples=40)
+@given(st.integers(1, 9), st.integers(1, 4), st.integers(0, 99), st.sampled_from([1, 3]))
+def test_any_number_of_processes_mix_the_same_pairs_alike(batch_size, processes, seed, channels):
+    images, processes = noisy_images(batch_size), min(processes, batch_size)
+    colours = {"mean": (0.4,) * channels, "deviation": (0.2,) * channels}
+    (whole,) = heavy(batch_size, **colours).training(images, seed, 1)
+    for rank in range(processes):
+        (share,) = heavy(batch_size, rank, processes, **colours).training(images, seed, 1)
+        expected = tuple(each[rank::processes] for each in whole)
+        torch.testing.assert_close(share, expected, rtol=0, atol=0)
+
+
+def test_a_batch_gets_mixup_or_cutmix_and_its_labels_are_the_shares_of_its_pixels():
+    images = Images(np.arange(10, dtype=np.uint8).repeat(256).reshape(10, 16, 16), np.arange(10))
+    mixing = heavy(5, rand_augment=None, erasing=0, mean=(0,), deviation=(1 / 255,))
+    kinds = set()
+    for epoch in range(10):
+        for batch, shares in mixing.training(images, 0, epoch):
+            torch.testing.assert_close(batch.mean((1, 2, 3)), shares @ torch.arange(10.0))
+            torch.testing.assert_close(shares.sum(1), torch.ones(5))
+            if (shares.count_nonzero(1) == 2).all():
+                kinds.add("mixup" if len(batch[0].unique()) == 1 else "cutmix")
+    assert kinds == {"mixup", "cutmix"}
+
+
+@pytest.mark.parametrize(
+    ("without", "share"),
+    [({"erasing": 0}, 0.25), ({"rand_augment": None}, 0.7), ({"crop_scale": (0.5, 1)}, 0.95)],
+)
+def test_each_augmentation_changes_its_share_of_the_images(without, share):
+    """timm's RandAugment applies each of its operations to half of them."""
+    both = (heavy(200, mixup=0, cutmix=0, **changes) for changes in ({}, without))
+    (found, labels), (other, same) = (next(each.training(noisy_images(200), 0, 1)) for each in both)
+    assert torch.equal(labels, same)
+    assert (found != other).flatten(1).any(1).float().mean() == pytest.approx(share, abs=0.08)
 
 
 def test_evaluation_sees_each_image_once_and_unchanged():

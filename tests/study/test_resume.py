@@ -1,6 +1,7 @@
 """A stopped run ends with the same bits as one that never stopped, alone or under torchrun."""
 
 import itertools
+import json
 import os
 import re
 import shutil
@@ -18,6 +19,7 @@ from support.study import assert_same_run, idx_folder, metrics, record, refusal,
 from fourier_act.atomic import replacing
 from fourier_act.cli import main
 from fourier_act.study import plots, training
+from fourier_act.study.recipes import PRESETS
 
 TRAIN = "train --data idx --batch-size 15 --epochs 2"
 
@@ -70,6 +72,35 @@ def test_ctrl_c_says_how_to_go_on_and_the_data_may_move(activation, step, capsys
     shutil.move("idx", "moved")
     run("train --resume run --data moved")
     assert ("Resuming run after epoch 1" in capsys.readouterr().out) == (step > 3)
+    assert_same_run("run", "whole")
+
+
+SMALL = {"width": 16, "depth": 1, "heads": 2, "size": 16, "patch": 8}
+
+
+def test_a_run_with_the_largest_presets_augmentations_resumes(monkeypatch):
+    monkeypatch.setitem(PRESETS, "vit-304m", PRESETS["vit-304m"].model_copy(update=SMALL))
+    command = f"{TRAIN} --preset vit-304m --workers 0"
+    run(f"{command} --out whole")
+    assert interrupted(f"{command} --out run", training.Trainer, "step", 5)
+    run("train --resume run --workers 1")
+    assert_same_run("run", "whole")
+    assert record("run", "settings.json")["recipe"]["mixup"] == 0.8
+    assert [line["train"]["images"] for line in metrics("run")] == [45, 45]
+
+
+def test_a_run_from_before_those_augmentations_goes_on_without_them(monkeypatch):
+    """Its preset then had the recipe of vit-3m."""
+    command = f"{TRAIN} --preset vit-304m --workers 0"
+    with monkeypatch.context() as earlier:
+        earlier.setitem(PRESETS, "vit-304m", PRESETS["vit-3m"].model_copy(update=SMALL))
+        run(f"{command} --out whole")
+        assert interrupted(f"{command} --out run", training.Trainer, "step", 5)
+    settings = record("run", "settings.json")
+    for field in ("crop_scale", "rand_augment", "erasing", "mixup", "cutmix"):
+        del settings["recipe"][field]
+    Path("run/settings.json").write_text(json.dumps(settings))
+    run(f"{command} --out run --resume")
     assert_same_run("run", "whole")
 
 
