@@ -61,6 +61,12 @@ def test_pickles_and_state_dicts_of_the_second_release(file, build):
             torch.testing.assert_close(each.state_dict(), state, msg=name)
 
 
+@pytest.mark.parametrize("name", ["omega", "residual omega"])
+def test_a_pickled_curve_of_the_second_release_takes_its_state_dict_in_a_functional_call(name):
+    curve, state, expected = torch.load(SECOND / "modules.pt", weights_only=False)[name]
+    torch.testing.assert_close(torch.func.functional_call(curve, state, X), expected)
+
+
 def test_what_the_second_release_fused_opens_fused():
     for name, (model, _, _) in torch.load(SECOND / "patched.pt", weights_only=False).items():
         kept = len(kept_tensors(model, X.clone().requires_grad_()))

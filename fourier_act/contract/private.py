@@ -150,7 +150,8 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 _hooks_are_visible = _has(_module, *_HOOKS, "_compiled_call_impl") and _has(
     every_module, *[f"_global{name}" for name in _HOOKS]
 )
-_persistence_is_visible = _has(_module, "_non_persistent_buffers_set")
+_UNSAVED = "_non_persistent_buffers_set"
+_persistence_is_visible = _has(_module, _UNSAVED)
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -205,13 +206,23 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
     return not _persistence_is_visible or buffer not in module._non_persistent_buffers_set
 
 
+def buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own table of its buffers, with those that are None."""
+    return module._buffers
+
+
+def share_unsaved_names(module: nn.Module, holder: object) -> None:
+    """With all modules that have this holder, as they share one table of buffers."""
+    vars(module)[_UNSAVED] = vars(holder).setdefault(_UNSAVED, vars(module)[_UNSAVED])
+
+
 def sharing_state(module: AnyModule) -> AnyModule:
     """A twin with no hooks or submodules, and the very tables that hold the module's tensors.
 
     Tied parameters come apart wherever one is replaced, as in `to_empty`. These cannot.
     """
     twin = type(module).__new__(type(module))
-    tables = {name: _needed(module, name, "on") for name in ("_parameters", "_buffers")}
+    tables = {name: _needed(module, name, "on") for name in ("_parameters", "_buffers", _UNSAVED)}
     vars(twin).update({**vars(module), **vars(nn.Module()), **tables, "training": module.training})
     vars(twin).pop("_compiled_call_impl", None)
     vars(twin).pop("forward", None)

@@ -20,7 +20,7 @@ from fourier_act.curves.curve import Curve, checked_omega, finite_array, harmoni
 from fourier_act.curves.euler import Function, expand, fourier_coefficients
 from fourier_act.curves.files import read_curve, write_curve
 from fourier_act.curves.published import DEFAULT, PUBLISHED
-from fourier_act.modules import bases
+from fourier_act.modules import bases, fixed_omega
 from fourier_act.modules.base import Activation, check_shape, parameter
 from fourier_act.modules.tables import spread
 from fourier_act.ops import proxies
@@ -85,7 +85,8 @@ class FourierActivation(Activation):
         harmonics: K, from 1 to 64.
         omega: The base frequency, above 0. The curve repeats every 2 pi / omega.
         init: The starting curve. The name of a fixed activation, or a callable, is expanded on
-            [-pi/omega, pi/omega]. Coefficients are taken in the order a0, a1..aK, b1..bK.
+            [-pi/omega, pi/omega], and "sine" is sin(omega x). Coefficients are taken in the order
+            a0, a1..aK, b1..bK.
         channels: Gives each of this many channels its own curve.
         axis: Where the input's channels are.
         learn_omega: Makes omega a parameter, which all channels share.
@@ -153,10 +154,20 @@ class FourierActivation(Activation):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "base" and (value is None) != (self._series is None):
             raise AttributeError("only the constructor can give a series a base, or leave it out")
-        if name == "omega" and self._series is not None and not self.learn_omega:
-            self._series.omega = value
-        else:
+        if name != "omega" or self.learn_omega or isinstance(value, nn.Parameter):
             super().__setattr__(self._stored_name if name == "coefficients" else name, value)
+            return
+        vars(self._series or self)["omega"] = value
+        if not isinstance(value, Tensor):
+            fixed_omega.declare(self, float(value), self.coefficients.device)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of release 0.2 or earlier lacks the buffers of a fixed omega."""
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if self._series is not None:
+            private.share_unsaved_names(self, self._series)
+        if not self.learn_omega and "omega" not in private.buffers(self):
+            self.omega = self.omega
 
     def on(self: AnyFourier, base: str | nn.Module) -> AnyFourier:
         """This residual series on another base: a new module that shares its parameters.
@@ -231,7 +242,9 @@ class FourierActivation(Activation):
     def _bind_series(self) -> tuple[Op, Tensor]:
         coefficients = parameter(self, self._stored_name)
         check_shape("coefficients", coefficients, self._shape)
-        return _bind(coefficients, self._shape, self.omega, self.axis)
+        given = private.buffers(self).get("omega")
+        omega = self.omega if given is None else fixed_omega.usable(given, coefficients)
+        return _bind(coefficients, self._shape, omega, self.axis)
 
     @property
     def a0(self) -> Tensor:
@@ -339,15 +352,15 @@ class FourierActivation(Activation):
         errors: list[str] = rest[-1]
         errors_before = len(errors)
         try:
-            fixed_omega = self._adapt_state(state_dict, prefix)
+            omega = self._adapt_state(state_dict, prefix)
         except (TypeError, ValueError) as error:
             errors.append(f'While loading the Fourier curve at "{prefix[:-1]}": {error}')
             return
-        fixed = {} if fixed_omega is None else {"omega": _exact([fixed_omega])}
+        fixed = {} if omega is None else {"omega": _exact([omega])}
         if self._is_one_curve(fixed, prefix, errors):
             super()._load_from_state_dict(state_dict, prefix, *rest)
-        if fixed_omega is not None and len(errors) == errors_before:
-            self.omega = fixed_omega
+        if omega is not None and len(errors) == errors_before:
+            self.omega = omega
 
     def _adapt_state(self, state: dict[str, Any], prefix: str) -> float | None:
         """Rewrite the entries as this module's own. Returns the omega to keep as a float."""

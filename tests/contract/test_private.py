@@ -162,6 +162,15 @@ def test_modules(private):
     assert module.half().kept.dtype == torch.float32
 
 
+def test_unsaved_buffers(private):
+    module, twin, holder = nn.Module(), nn.Module(), mock.Mock()
+    for each in (module, twin):
+        private.share_unsaved_names(each, holder)
+    module.register_buffer("scratch", None, persistent=False)
+    assert private.buffers(module) == {"scratch": None}
+    assert not private.is_persistent(twin, "scratch")
+
+
 def test_submodules_and_copies_without_hooks(private):
     module = nn.Sequential(shared := nn.ReLU(), shared, None)
     assert private.children(module) == {"0": shared, "1": shared, "2": None}
