@@ -151,6 +151,7 @@ FORMULAS: dict[str, Callable[..., Tensor]] = {
     "star_relu": lambda x, scale, bias: scale * F.relu(x).square() + bias,
     "xielu": _xielu,
     "dyt": lambda x, alpha, weight, bias: weight * torch.tanh(alpha * x) + bias,
+    "sine": lambda x: x.sin(),
     "maxout": _maxout,
     "raf": _raf,
     "fourier": fourier,

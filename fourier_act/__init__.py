@@ -1,5 +1,8 @@
 """Fused activations for PyTorch, the learnable Fourier activation among them."""
 
+import typing as _typing
+from types import ModuleType as _ModuleType
+
 from fourier_act import functional as functional
 from fourier_act import stored as stored
 from fourier_act.backends import BackendUnavailable as BackendUnavailable
@@ -23,6 +26,14 @@ from fourier_act.modules.gate import SoftcappedSiLU as SoftcappedSiLU
 from fourier_act.modules.maxout import *
 from fourier_act.modules.parameters import activation_parameters as activation_parameters
 from fourier_act.modules.rational import *
+from fourier_act.modules.sine import *
 from fourier_act.plotting import plot_curves as plot_curves
 
 __version__ = "0.2.0"
+
+if not _typing.TYPE_CHECKING:  # A type checker follows the imports, and could not read this list.
+    __all__ = ["functional", "primitives"] + [
+        name
+        for name, value in sorted(globals().items())
+        if not (name.startswith("_") or isinstance(value, _ModuleType))
+    ]

@@ -20,6 +20,7 @@ class Description(NamedTuple):
 
 # The formula, source and parameters of the activations that have no definition.
 _HAND_WRITTEN: dict[str, tuple[str, str, dict[str, float | str]]] = {
+    "sine": ("sin(omega x)", "SIREN (Sitzmann et al., 2020), with omega 30", {}),
     "maxout": (
         "the largest of `pieces` affine maps of x",
         "Maxout (Goodfellow et al., 2013)",

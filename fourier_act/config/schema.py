@@ -75,6 +75,7 @@ def _pass_objects(value: object, validate: Callable[[object], object]) -> object
 
 
 _DEGREE = _number(int, ge=1, le=MAX_DEGREE)
+_OMEGA = _real(Argument(1.0, above=0))
 _FLAG = (bool, "true or false")
 _COUNT = (_number(int, ge=1), "an integer of at least 1")
 _FINITE = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_no_boolean)]
@@ -88,6 +89,7 @@ TYPES: dict[str, tuple[Any, str]] = {
         for name, argument in definition.arguments.items()
     },
     WIDTH: _COUNT,
+    "sine_omega": _OMEGA,
     "maxout_pieces": _COUNT,
     "raf_degrees": (
         tuple[_DEGREE, _DEGREE],  # type: ignore[valid-type]
@@ -102,7 +104,7 @@ TYPES: dict[str, tuple[Any, str]] = {
         _number(int, ge=1, le=MAX_HARMONICS),
         f"an integer from 1 to {MAX_HARMONICS}",
     ),
-    "fourier_omega": _real(Argument(1.0, above=0)),
+    "fourier_omega": _OMEGA,
     "fourier_init": (
         Annotated[_choice(CURVES)[0] | _COEFFICIENTS, WrapValidator(_pass_objects)],
         f"a list of 3 to {2 * MAX_HARMONICS + 1} coefficients, or {_choice(CURVES)[1]}",

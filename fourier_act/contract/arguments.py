@@ -13,6 +13,15 @@ from fourier_act.catalogue.definition import Argument
 from fourier_act.contract.op import COMPUTE_DTYPE
 
 _SMALLEST, _LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
+# What papers and other libraries call some activations. Their spelling would lead to the wrong one.
+_KNOWN_AS = {
+    "fact": "fourier",
+    "siren": "sine",
+    "rational": "raf",
+    "linear": "identity",
+    "squared_relu": "relu2",
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
+}
 
 
 def check_range(
@@ -91,3 +100,18 @@ def suggestion(word: str, choices: Collection[str], cutoff: float = 0.6) -> str:
     """A question that offers the nearest choice, or nothing if none is near."""
     nearest = difflib.get_close_matches(word, choices, n=1, cutoff=cutoff)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def nearest_name(word: str, names: Collection[str]) -> str | None:
+    """The activation that was probably meant. Short names resemble each other by chance."""
+    if word in _KNOWN_AS:
+        return _KNOWN_AS[word] if _KNOWN_AS[word] in names else None
+    return next(iter(difflib.get_close_matches(word, names, n=1, cutoff=0.7)), None)
+
+
+def unknown_name(argument: str, given: str, names: Collection[str]) -> str:
+    """The start of an error. There are too many names to list."""
+    nearest = nearest_name(canonical(given), names)
+    return f"{argument} is {given!r}, which is unknown." + f" Did you mean {nearest}?" * bool(
+        nearest
+    )

@@ -31,11 +31,19 @@ def fourier_coefficients(init: Function = "gelu", harmonics: int = 2, omega: flo
     """The coefficients a0, a1..aK, b1..bK of a function on [-pi/omega, pi/omega], in float64.
 
     `init` is the name of a fixed activation, or a callable on tensors, NumPy arrays or floats.
+    "sine" is sin(omega x), so b1 = 1 at any omega.
     """
     harmonics = checked_integer("harmonics", harmonics, 1, MAX_HARMONICS)
     if not (isinstance(init, str) or callable(init)):
         raise TypeError(f"init must be the name of an activation or a callable, got {init!r}")
     return torch.tensor(expand(init, harmonics, checked_omega(omega)), device="cpu")
+
+
+def first_harmonic(harmonics: int) -> Array:
+    """The coefficients of sin(omega x)."""
+    coefficients = np.zeros(2 * harmonics + 1)
+    coefficients[harmonics + 1] = 1
+    return coefficients
 
 
 def expand(function: Function, harmonics: int, omega: float) -> Array:
@@ -48,8 +56,10 @@ def expand(function: Function, harmonics: int, omega: float) -> Array:
 
 @lru_cache(maxsize=256)
 def _expand_named(name: str, harmonics: int, omega: float) -> Array:
+    if name == "sine":  # Its integrals would give the zeros only to rounding.
+        return first_harmonic(harmonics)
     with _plain_evaluation():
-        return _integrate(named_target(name), harmonics, omega, _DOUBLE_ERROR)
+        return _integrate(named_target(name, omega), harmonics, omega, _DOUBLE_ERROR)
 
 
 @contextmanager

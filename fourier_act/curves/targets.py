@@ -1,7 +1,6 @@
 """A named activation, or a user's callable, as a function from arrays to arrays."""
 
 import copy
-import difflib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,23 +10,26 @@ import torch
 from torch import Tensor, nn
 
 from fourier_act.catalogue import CATALOGUE
+from fourier_act.contract.arguments import nearest_name
 from fourier_act.curves.curve import Array
 
 Target = Callable[[Array], Array]
 
 # An activation that subtracts its row's mean is not a curve.
-NAMES = tuple(name for name, definition in CATALOGUE.items() if not definition.centering)
+NAMES = (*(name for name, definition in CATALOGUE.items() if not definition.centering), "sine")
 
 
-def named_target(name: str) -> Target:
-    """The activation at its defaults, in evaluation mode."""
+def named_target(name: str, omega: float) -> Target:
+    """The activation at its defaults, in evaluation mode. Sine takes the series' own omega."""
     if name not in NAMES:
-        nearest = [] if name in CATALOGUE else difflib.get_close_matches(name, NAMES, 1)
-        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        nearest = None if name in CATALOGUE else nearest_name(name, NAMES)
+        hint = f" Did you mean {nearest!r}?" if nearest else ""
         raise ValueError(
-            f"init must name an activation that is one fixed curve, got {name!r}.{hint} "
-            f"The names are {', '.join(NAMES)}"
+            f"init must name an activation that is one fixed curve, such as gelu, relu or sine, "
+            f"got {name!r}.{hint}"
         )
+    if name == "sine":
+        return lambda x: np.sin(omega * x)
     definition = CATALOGUE[name]
     columns, constants = (
         [torch.tensor(definition.arguments[n].default, dtype=torch.float64) for n in names]

@@ -46,7 +46,7 @@ class Activation(private.KeepsFloat32):
         raise NotImplementedError
 
     def bind_for(self, x: Tensor | None) -> tuple[Op, Tensor | None]:
-        """`bind`, for an input that may be spread over ranks, which must all draw one table."""
+        """`bind`, where the table depends on where the input is: its device, or its ranks."""
         return self.bind()
 
     def forward(self, x: Tensor = ..., inplace: bool = False) -> Tensor:  # type: ignore[assignment]

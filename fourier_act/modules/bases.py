@@ -6,14 +6,22 @@ import torch
 from torch import Tensor, nn
 
 from fourier_act.catalogue import CATALOGUE
-from fourier_act.contract.arguments import canonical, suggestion
+from fourier_act.contract.arguments import canonical, unknown_name
 from fourier_act.contract.op import Op
 from fourier_act.curves.curve import Base
 from fourier_act.modules import catalogue
 from fourier_act.modules.layers import is_fusable, is_intercepted
 from fourier_act.modules.rational import RationalActivation
+from fourier_act.modules.sine import Sine
 
-NAMES = (*CATALOGUE, "raf")
+_CLASSES = {
+    **{name: getattr(catalogue, definition.class_name) for name, definition in CATALOGUE.items()},
+    "sine": Sine,
+    "raf": RationalActivation,
+}
+NAMES = tuple(_CLASSES)
+# Of those that a curve file can name.
+_CONSTANTS = {**{name: each.constants for name, each in CATALOGUE.items()}, "sine": ("omega",)}
 
 # Kept to notice a library that replaces one of them on the class.
 _FORWARDS = {kind: kind.forward for kind in (nn.GELU, nn.SiLU, nn.ReLU)}
@@ -30,11 +38,10 @@ def build(base: object, **arguments: Any) -> nn.Module:
     name = canonical(base)
     if name not in NAMES:
         raise ValueError(
-            f"base is {base!r}, which is unknown.{suggestion(name, NAMES)} "
-            f"It must be a module, or one of {', '.join(NAMES)}."
+            f"{unknown_name('base', base, NAMES)} It must be a module, or any of "
+            "fourier_act.ELEMENTWISE_ACTIVATIONS but fourier and maxout."
         )
-    kind = RationalActivation if name == "raf" else getattr(catalogue, CATALOGUE[name].class_name)
-    made: nn.Module = kind(**arguments)
+    made: nn.Module = _CLASSES[name](**arguments)
     return made
 
 
@@ -73,17 +80,18 @@ def called(base: nn.Module, x: Tensor) -> Tensor:
 
 def described(base: nn.Module) -> Base:
     """What a curve file says of the base. It holds no parameters, so only some can be rebuilt."""
+    if type(base) is Sine and not is_intercepted(base):
+        return Base("sine", {"omega": base.omega})
     op = fixed_op(base)
     if op is None or op.rows or op.functor not in CATALOGUE:
         return Base(type(base).__name__, None)
-    return Base(op.functor, dict(zip(CATALOGUE[op.functor].constants, op.constants, strict=True)))
+    return Base(op.functor, dict(zip(_CONSTANTS[op.functor], op.constants, strict=True)))
 
 
 def rebuilt(base: Base, device: torch.device | str | None) -> nn.Module:
     if base.arguments is None:
         known = f"a {base.name}, which the file does not hold" if base.name else "not in the file"
         raise ValueError(f"it is a residual curve, and its base is {known}; give it as base=")
-    definition = CATALOGUE.get(base.name)
-    if definition is None or not base.arguments.keys() <= set(definition.constants):
+    if base.name not in _CONSTANTS or not base.arguments.keys() <= set(_CONSTANTS[base.name]):
         raise ValueError(f"its base, {base.name!r} with {base.arguments}, is not in the catalogue")
     return build(base.name, **base.arguments, device=device)

@@ -81,6 +81,15 @@ class Elementwise(Activation):
             for name, start in self._start.items():
                 getattr(self, name).fill_(start)
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Other libraries store a parameter in a shape that broadcasts, as DAC does (1, C, 1)."""
+        for key in (prefix + name for name in self._start):
+            stored: Any = state_dict.get(key)
+            is_shaped = isinstance(stored, Tensor) and stored.dim() != 1
+            if is_shaped and sum(size != 1 for size in stored.shape) <= 1:
+                state_dict[key] = stored.flatten()
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
     def bind(self) -> tuple[Op, Tensor | None]:
         if binding := self._constant_binding:
             return binding

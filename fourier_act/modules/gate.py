@@ -11,7 +11,7 @@ from fourier_act.contract import private
 from fourier_act.contract.arguments import canonical, checked_flag
 from fourier_act.contract.checks import check_floating
 from fourier_act.contract.clamp import Clamp, Limits, gate_product, held_gate, limits_of
-from fourier_act.contract.op import COMPUTE_DTYPE, GATE_FIRST, INTERLEAVED, MAXOUT, Op, halves
+from fourier_act.contract.op import GATE_FIRST, INTERLEAVED, MAXOUT, Op, halves
 from fourier_act.modules import lookup
 from fourier_act.modules.base import Activation
 from fourier_act.modules.elementwise import Elementwise
@@ -22,8 +22,8 @@ from fourier_act.modules.layers import (
     is_fusable,
     is_ordinary,
 )
+from fourier_act.modules.tables import constant_table
 from fourier_act.ops import proxies
-from fourier_act.ops.dispatch import in_memory
 from fourier_act.ops.router import activate
 
 __all__ = ["SoftcappedSiLU", "gated"]
@@ -66,7 +66,7 @@ def gated(
         check_floating("up", gate if up is None else up)
     if isinstance(activation, str):
         fields, start = _starting_curve(activation)
-        op, table = Op(*fields), _table(start, gate) if start else None
+        op, table = Op(*fields), constant_table(start, gate) if start else None
     elif is_fusable(activation) and not is_proxy:
         op, table = activation.bind_for(gate)
     elif not is_proxy and (found := _traced(activation, gate, up, packed)):
@@ -120,16 +120,3 @@ def _look_up(name: str) -> tuple[tuple[Any, ...], tuple[float, ...]]:
     # A new thread has none of the caller's tracers, transforms and fake or meta tensor modes.
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(read).result()
-
-
-def _table(values: tuple[float, ...], gate: Tensor) -> Tensor:
-    dtype = COMPUTE_DTYPE[gate.dtype]
-    if in_memory(gate) and not private.transforming():
-        return _kept_table(values, dtype, gate.device)
-    return torch.tensor(values, dtype=dtype, device=gate.device)
-
-
-@cache
-def _kept_table(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):  # a later call may have to save it for backward
-        return torch.tensor(values, dtype=dtype, device=device)

@@ -66,9 +66,7 @@ def has_another_forward(module: nn.Module) -> bool:
     return not is_the_kernels or hasattr(function, "__wrapped__")
 
 
-def gate_binding(
-    activation: Layer, limits: Limits, x: Tensor | None = None
-) -> tuple[Op, Tensor | None] | None:
+def gate_binding(activation: Layer, limits: Limits, x: Tensor) -> tuple[Op, Tensor | None] | None:
     """The activation's `bind`, or None if it has to be called.
 
     That includes a clamped one with row statistics, which a kernel would take before the clamp.

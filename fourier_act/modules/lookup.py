@@ -8,11 +8,12 @@ from torch import nn
 
 from fourier_act.catalogue import CATALOGUE
 from fourier_act.catalogue.definition import Definition
-from fourier_act.contract.arguments import canonical, suggestion
+from fourier_act.contract.arguments import canonical, unknown_name
 from fourier_act.modules import catalogue
 from fourier_act.modules.fourier import FourierActivation
 from fourier_act.modules.maxout import Maxout
 from fourier_act.modules.rational import RationalActivation
+from fourier_act.modules.sine import Sine
 
 # Each gated block's name, and the activation on its gate.
 GATES = {"swiglu": "silu", "geglu": "gelu", "reglu": "relu"}
@@ -36,6 +37,7 @@ def _prefixed(name: str, *arguments: str) -> dict[str, str]:
 
 ENTRIES = {
     **{name: _from_definition(definition) for name, definition in CATALOGUE.items()},
+    "sine": Selectable(Sine, _prefixed("sine", "omega")),
     "maxout": Selectable(Maxout, _prefixed("maxout", "pieces")),
     "raf": Selectable(
         RationalActivation,
@@ -77,12 +79,11 @@ def takes_channels(name: str, arguments: Mapping[str, Any]) -> bool:
 
 
 def checked_name(name: object, argument: str = "the activation") -> str:
-    accepted = f"It must be one of {', '.join(ALL_ACTIVATIONS)}."
+    accepted = "It must be one of silu, gelu, fourier and the rest of fourier_act.ALL_ACTIVATIONS."
     if not isinstance(name, str):
         raise ValueError(f"{argument} is {name!r}, which is not a name. {accepted}")
     if canonical(name) not in ALL_ACTIVATIONS:
-        nearest = suggestion(canonical(name), ALL_ACTIVATIONS)
-        raise ValueError(f"{argument} is {name!r}, which is unknown.{nearest} {accepted}")
+        raise ValueError(f"{unknown_name(argument, name, ALL_ACTIVATIONS)} {accepted}")
     return canonical(name)
 
 

@@ -133,7 +133,7 @@ def run_block(
         return apply_dropout(output if last is None else last(output), output_dropout)
 
     rate = dropout_rate(dropout)
-    between = _between(activation, rate or 0.0, packed, limits)
+    between = _between(activation, x, rate or 0.0, packed, limits)
     if rate is not None:
         output = _fused(x, projection, up_proj, between, last, recompute)
     else:
@@ -171,10 +171,10 @@ class _Between:
     seed: Tensor | None = None
 
 
-def _between(activation: Layer, rate: float, packed: int, limits: Limits) -> _Between:
+def _between(activation: Layer, x: Tensor, rate: float, packed: int, limits: Limits) -> _Between:
     if is_adapted(activation) and not is_intercepted(activation):  # type: ignore[arg-type]
         activation = live_module(activation)
-    binding = gate_binding(activation, limits)
+    binding = gate_binding(activation, limits, x)
     op, table = binding or (IDENTITY, None)
     if rate or packed or limits:
         op = op._replace(dropout=rate, packed=packed, clamp=limits)

@@ -1,8 +1,13 @@
 """An activation's parameters as the table that a kernel takes."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
+from fourier_act.contract.op import COMPUTE_DTYPE
+from fourier_act.contract.private import transforming
+from fourier_act.ops.dispatch import in_memory
 from fourier_act.ops.distributed import unsharded
 
 # PyTorch sums fewer than 32,768 elements on one thread, and so always in one order.
@@ -34,3 +39,20 @@ def table_of(columns: list[Tensor], per_channel: bool) -> Tensor | None:
         return columns[0].unsqueeze(-1) if per_channel else columns[0]
     # Not axis -1, for which torch 2.11 misplaces the shards of DTensors.
     return torch.stack(columns, 1) if per_channel else torch.cat(columns)
+
+
+def constant_table(values: tuple[float, ...], x: Tensor | None) -> Tensor:
+    """Fixed numbers as a table for x, or for the CPU if there is none."""
+    if x is None:
+        return torch.tensor(values, dtype=torch.float64, device="cpu")
+    # The checks of the call refuse any other dtype.
+    dtype = COMPUTE_DTYPE.get(x.dtype, torch.float32)
+    if in_memory(x) and not transforming():
+        return _kept_table(values, dtype, x.device)
+    return torch.tensor(values, dtype=dtype, device=x.device)
+
+
+@cache
+def _kept_table(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # a later call may have to save it for backward
+        return torch.tensor(values, dtype=dtype, device=device)

@@ -67,7 +67,7 @@ def mixed(
 
     All pairs are mixed alike, by this one row of noise.
     """
-    mixup = Mixup(recipe.mixup, recipe.cutmix, label_smoothing=0.0, num_classes=classes)
+    mixup = Mixup(recipe.mixup, recipe.cutmix, label_smoothing=0.0, num_classes=classes)  # type: ignore[no-untyped-call]
     first, second = pairs
     order = torch.cat([first, second.flip(0)])  # timm mixes a batch with its reverse
     with _seeded(noise[_MIXING].item()):

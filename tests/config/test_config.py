@@ -30,7 +30,7 @@ def load(folder, content, name="model.yaml"):
 
 
 def test_the_lists_of_names():
-    assert len(set(fa.ELEMENTWISE_ACTIVATIONS)) == len(CATALOGUE) + 3 >= 41
+    assert len(set(fa.ELEMENTWISE_ACTIVATIONS)) == len(CATALOGUE) + 4 >= 41
     assert fa.GLU_VARIANTS == ("swiglu", "geglu", "reglu")
     assert fa.ALL_ACTIVATIONS == fa.ELEMENTWISE_ACTIVATIONS + fa.GLU_VARIANTS
 
@@ -213,6 +213,9 @@ def test_a_bad_key_is_named_and_fails_the_schema(name, keys, message):
 @pytest.mark.parametrize(
     ("given", "error", "message"),
     [
+        ("FAct", ValueError, r"'FAct', which is unknown. Did you mean fourier\? .{,99}$"),
+        ("siren", ValueError, "Did you mean sine"),
+        ("acorn", ValueError, "unknown. It must be .*ALL_ACTIVATIONS"),
         ("gleu", ValueError, "'gleu'.*Did you mean .*one of silu, gelu"),
         (config(3), ValueError, "ffn_activation is 3, which is not a name"),
         (config("elu", elu_alpha=float("nan")), ValueError, "elu_alpha must be a finite"),

@@ -19,12 +19,13 @@ NAMES = [name for name in fa.ELEMENTWISE_ACTIVATIONS if name != "maxout"]
 
 
 @pytest.mark.parametrize("name", ["test_vit", "test_resnet", "test_efficientnet", "test_convnext"])
-def test_an_instance_is_timms_act_layer_and_its_initialisation_spares_it(name):
+@pytest.mark.parametrize("as_in_the_manual", [True, False])
+def test_an_instance_is_timms_act_layer_and_its_initialisation_spares_it(name, as_in_the_manual):
     curve = as_if_trained(fa.FourierActivation())
     learned = curve.coefficients.detach().clone()
     size = {"img_size": 32} if name == "test_vit" else {}
     # Where the activation is part of a norm layer, timm insists on a class or a function.
-    act_layer = (lambda: curve) if name == "test_efficientnet" else curve
+    act_layer = (lambda **_: curve) if as_in_the_manual or name == "test_efficientnet" else curve
     model = timm.create_model(name, act_layer=act_layer, **size)
     assert len(activations(model)) > 5
     assert set(activations(model).values()) == {curve}

@@ -9,7 +9,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
+from torch.func import functional_call, stack_module_state
 from torch.testing import assert_close
 
 import fourier_act as fa
@@ -20,6 +23,8 @@ from fourier_act.functional import fourier
 GELU_FIT = [0.70606926, -0.70490285, 0.02611167, 1, -0.5]
 PUBLISHED = [0.21817653, 0.11933743, -0.42374375, 0.83152562, -0.59184718]
 X = torch.linspace(-4, 4, 24).reshape(2, 3, 4)
+OMEGAS = st.just(1.0) | st.floats(1e-7, 1e17)
+KINDS = [{}, {"base": "gelu"}, {"channels": 4}, {"trainable": False}]
 
 
 def series(x, coefficients, omega=1.0):
@@ -141,6 +146,14 @@ class TestEulersFormulas:
         with torch.device("meta"), torch.autocast("cpu"), fa.use_backend("cuda"):
             coefficients = fourier_coefficients(fa.functional.gelu)
         assert_near(coefficients, GELU_FIT, 5e-9)
+
+    @given(st.integers(1, 64), OMEGAS)
+    def test_sine_is_the_first_harmonic_at_any_omega(self, harmonics, omega):
+        curve = FourierActivation(harmonics, omega, "sine")
+        assert curve.coefficients.count_nonzero() == curve.b[0] == 1
+        assert (
+            fourier_coefficients("SINE", harmonics, omega).tolist() == curve.coefficients.tolist()
+        )
 
     def test_changing_a_result_does_not_change_the_next(self):
         fourier_coefficients("gelu").zero_()
@@ -346,6 +359,80 @@ class TestStateDict:
         with pytest.raises(RuntimeError, match=message):
             activation.load_state_dict(state)
         assert torch.equal(activation(X), before)
+
+
+def with_omega(omega, **options):
+    return moved(FourierActivation(omega=omega, init=PUBLISHED, **options))
+
+
+def stacked(models, x):
+    def member(state):
+        return functional_call(models[0], state, x)
+
+    return torch.vmap(member)(stack_module_state(models))
+
+
+class TestTorchFunc:
+    @settings(max_examples=30)
+    @given(OMEGAS, OMEGAS.filter(lambda omega: omega != 1), st.sampled_from(KINDS))
+    def test_a_state_dict_brings_its_omega_to_one_call(self, own, other, kind):
+        models = [fa.FeedForward(4, 4, with_omega(omega, **kind)) for omega in (own, other)]
+        expected, keys = [model(X) for model in models], list(models[0].state_dict())
+        for model, output in zip(models, expected, strict=True):
+            assert torch.equal(functional_call(models[0], model.state_dict(), X), output)
+        assert torch.equal(models[0](X), expected[0])
+        assert (models[0].act.omega, list(models[0].state_dict())) == (own, keys)
+
+    def test_a_state_dict_can_be_differentiated_batched_and_compiled(self):
+        curves = [with_omega(omega) for omega in (0.3, 2)]
+        states = [curve.state_dict() for curve in curves]
+
+        def call(state):
+            return functional_call(curves[0], state, X)
+
+        batch = {key: torch.stack([state[key] for state in states]) for key in states[0]}
+        assert_close(torch.vmap(call)(batch), torch.stack([curve(X) for curve in curves]))
+        assert_close(torch.compile(call, backend="eager", fullgraph=True)(states[1]), curves[1](X))
+        found = torch.func.grad(lambda state: call(state).sum())(states[1])
+        expected = torch.func.grad(lambda state: series(X, **state).sum())(states[1])
+        assert_close(found, expected, rtol=1e-5, atol=1e-5)
+
+    def test_no_number_is_read_from_another_device(self):
+        """Reading one is what waits for a GPU, and the meta device refuses it."""
+        curve = with_omega(0.3).to("meta")
+        for state in (curve.state_dict(), {"omega": torch.ones(1, device="meta")}):
+            assert functional_call(curve, state, X.to("meta")).is_meta
+
+    @settings(max_examples=30)
+    @given(st.lists(OMEGAS, min_size=2, max_size=3), st.sampled_from(KINDS))
+    def test_an_ensemble_is_right_or_refused(self, omegas, kind):
+        models = [nn.Sequential(with_omega(omega, **kind)) for omega in omegas]
+        if len(set(omegas)) > 1:
+            with pytest.raises(KeyError, match="fixed_omega_is"):
+                stack_module_state(models)
+            for model in models[1:]:
+                model[0].omega = omegas[0]
+        x = X / max(1, omegas[0])
+        assert_close(stacked(models, x), torch.stack([model(x) for model in models]))
+
+    def test_learned_omegas_may_differ_in_an_ensemble(self):
+        curves = [with_omega(omega, learn_omega=True) for omega in (1, 2, 0.3)]
+        assert_close(stacked(curves, X), torch.stack([curve(X) for curve in curves]))
+
+    def test_a_loaded_omega_counts_in_every_twin(self):
+        curve = FourierActivation(base="gelu")
+        model = nn.Sequential(curve, curve.on("silu"))
+        for each in (copy.deepcopy(model), model):
+            each[0].load_state_dict(FourierActivation(omega=2, base="gelu").state_dict())
+            assert list(each[1].state_dict()) == ["residual_coefficients", "omega"]
+            with pytest.raises(KeyError, match="fixed_omega_is_2"):
+                stack_module_state([each[1], FourierActivation(base="silu")])
+
+    @pytest.mark.parametrize("on_meta", [{"device": "meta"}, {}])
+    def test_a_checkpoint_leaves_nothing_on_the_meta_device(self, on_meta):
+        curve = FourierActivation(**on_meta) if on_meta else FourierActivation().to("meta")
+        curve.load_state_dict(FourierActivation().state_dict(), assign=True)
+        assert all(buffer.is_cpu for buffer in curve.buffers())
 
 
 class TestFunction:

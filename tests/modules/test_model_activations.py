@@ -39,12 +39,24 @@ def test_the_start_and_the_formula_are_the_models(name):
     for key, parameter in theirs.named_parameters():
         torch.testing.assert_close(getattr(ours, key), parameter.flatten())
         parameter.data += inputs.normal(parameter.shape) / 4
-        getattr(ours, key).data.copy_(parameter.flatten())
+    # In their shapes, such as DAC's (1, C, 1). xIELU also stores its two constants.
+    assert not ours.load_state_dict(theirs.state_dict(), strict=name != "xielu").missing_keys
 
     x = 2 * inputs.normal((3, 4, 9), torch.float64)
     found, expected = (run(each, x, inputs.upstream(x.shape, x.dtype)) for each in (ours, theirs))
     expected = {key: value.view_as(found[key]) for key, value in expected.items()}
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_parameter_loads_from_a_shape_that_broadcasts_and_from_no_other(assign):
+    snake, alpha = fa.Snake(4, axis=1), torch.rand(1, 4, 1)
+    snake.load_state_dict(state := {"alpha": alpha}, assign=assign)
+    assert torch.equal(snake.alpha, alpha[0, :, 0])
+    assert state["alpha"] is alpha
+    for shape in [(1, 2, 2), (1, 3, 1), ()]:
+        with pytest.raises(RuntimeError, match="size mismatch"):
+            snake.load_state_dict({"alpha": torch.ones(shape)}, assign=assign)
 
 
 def test_xielu_far_out_with_a_small_square_term(kernels):

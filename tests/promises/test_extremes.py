@@ -86,7 +86,7 @@ def assert_right_far_out(case, found, bounds, x):
         assert np.isfinite(array(found[name])[promised]).all(), name
     if case.name in ("snake", "snake_beta"):  # whose value, x and a ripple, is still known
         assert_within({"value": found["value"]}, {"value": bounds["value"]}, x)
-    elif case.name != "fourier":
+    elif case.name not in ("fourier", "sine"):
         assert_within(found, bounds, x)
 
 
@@ -154,6 +154,7 @@ def test_the_fourier_series_is_bounded_at_any_finite_angle(kernels, harmonics, o
         coefficients = torch.zeros(2 * harmonics + 1, device=x.device)
         coefficients[column] = 1
         assert fa.functional.fourier(x, coefficients, omega).double().abs().max() <= 1.0001
+    assert fa.functional.sine(x, omega).double().abs().max() <= 1.0001
 
 
 @pytest.mark.parametrize(("case", "dtype"), IN_FLOAT32_OR_EACH_DTYPE)

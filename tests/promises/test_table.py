@@ -19,7 +19,7 @@ KNOWN_AT = torch.tensor([-0.5, 0.75])
 
 def test_every_activation_has_an_oracle():
     assert {*ORACLES, "maxout"} == set(fa.ELEMENTWISE_ACTIVATIONS)
-    assert {*ORACLES} == {*CATALOGUE, "raf", "fourier"}
+    assert {*ORACLES} == {*CATALOGUE, "sine", "raf", "fourier"}
 
 
 @pytest.mark.parametrize("name", CATALOGUE)

@@ -131,6 +131,7 @@ VARIANTS = [
     variant("star_relu", scale=0.9, bias=-0.45),
     variant("xielu", alpha_p=2.0, alpha_n=-3.0, beta=0.2, eps=-0.25),
     variant("dyt", alpha=-0.04, weight=1.7, bias=0.3),
+    variant("sine", omega=30.0),
     variant("fourier", "imagenet", init=IMAGENET_CURVE),
     series(1, omega=3.0),
     series(2, ",learned_omega", omega=0.7, learn_omega=True),

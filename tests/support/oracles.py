@@ -299,6 +299,11 @@ def dyt(x, alpha=0.5, weight=1, bias=0):
     return weight * np.tanh(alpha * x) + bias
 
 
+@oracle(-0.479426, 0.681639)
+def sine(x, omega=1):
+    return np.sin(omega * x)
+
+
 def maxout(projected, pieces):
     """The value, and each piece's share of the gradient."""
     maps = projected.reshape(*projected.shape[:-1], pieces, projected.shape[-1] // pieces)

@@ -48,8 +48,13 @@ def patch(
             they match by itself is patched whatever it is for.
         exclude: Path globs or classes, of activations or of modules around them, to leave alone.
         dry_run: Only report what would be done.
-        keys: Those of `ffn_activation_config`. Unless they say otherwise, fourier and raf start
-            as a fit to the activation that they replace.
+        keys: The named activation's arguments, each with its name in front, such as elu_alpha.
+            `fourier-act list` prints them all. Those of the curves are:
+            fourier_harmonics (K), fourier_omega, fourier_learn_omega, fourier_per_channel,
+            fourier_trainable, fourier_base (a name to add the series to) and fourier_init;
+            raf_degrees, raf_version, raf_groups, raf_input_scaling, raf_trainable and
+            raf_approx_func. Without fourier_init or raf_approx_func, a curve starts as a fit
+            to the activation that it replaces.
     """
     _check_model(model)
     share, residual = checked_flag("share", share), checked_flag("residual", residual)

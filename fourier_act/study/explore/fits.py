@@ -41,7 +41,7 @@ def fit(function: Function, omega: float) -> Fits:
     count = math.ceil(max(_MIN_REACH, _MARGIN * half_window) / step)
     x = step * np.arange(-count, count + 1, dtype=np.float64)
     period = step * np.arange(-STEPS // 2, STEPS // 2, dtype=np.float64)
-    target = _finite_target(function, x)
+    target = _finite_target(function, omega, x)
     return Fits(
         half_window,
         coefficients,
@@ -53,7 +53,7 @@ def fit(function: Function, omega: float) -> Fits:
     )
 
 
-def _finite_target(function: Function, picture: Array) -> Target:
+def _finite_target(function: Function, omega: float, picture: Array) -> Target:
     def checked(x: Array) -> Array:
         with np.errstate(all="ignore"):
             values = target(x)
@@ -62,7 +62,7 @@ def _finite_target(function: Function, picture: Array) -> Target:
         return values
 
     if isinstance(function, str):
-        target = named_target(function.lower())
+        target = named_target(function.lower(), omega)
     else:
         # Inside the window, which is where the coefficients have shown that it can be called.
         target, _ = callable_target(function, np.linspace(-46.2, 45.4, 24) * np.diff(picture)[0])
