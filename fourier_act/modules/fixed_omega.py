@@ -7,7 +7,7 @@ so an omega of 1 needs that one too.
 """
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 from fourier_act.contract import private
 from fourier_act.ops.dispatch import in_memory
@@ -18,14 +18,19 @@ _AS_A_NAME = str.maketrans(".-+", "_mp")
 
 def declare(module: nn.Module, omega: float, device: torch.device) -> None:
     """Give the module both buffers, in place of any for another omega."""
-    buffers, name = private.buffers(module), _MARK + str(omega).translate(_AS_A_NAME)
-    for old in [each for each in buffers if each.startswith(_MARK) and each != name]:
-        delattr(module, old)
-    # No checkpoint would ever bring it back from the meta device.
-    mark = torch.empty(0, dtype=torch.float32, device="cpu" if device.type == "meta" else device)
-    module.register_buffer(name, mark, persistent=False)
+    buffers = private.buffers(module)
     buffers["omega"] = None  # or register_buffer would refuse the name of an attribute
     module.register_buffer("omega", None, persistent=False)
+    marks = [name for name in buffers if name.startswith(_MARK)]
+    for name in marks:
+        delattr(module, name)
+    # For any buffer DDP adds a broadcast to each step, which hangs a rank that evaluates alone.
+    if marks or not (distributed.is_available() and distributed.is_initialized()):
+        # No checkpoint would ever bring it back from the meta device.
+        mark = torch.empty(
+            0, dtype=torch.float32, device="cpu" if device.type == "meta" else device
+        )
+        module.register_buffer(_MARK + str(omega).translate(_AS_A_NAME), mark, persistent=False)
 
 
 def usable(given: Tensor, coefficients: Tensor) -> float | Tensor:

@@ -415,6 +415,18 @@ class TestTorchFunc:
         x = X / max(1, omegas[0])
         assert_close(stacked(models, x), torch.stack([model(x) for model in models]))
 
+    def test_a_process_group_gets_no_buffer_to_broadcast_and_its_ranks_stay_alike(
+        self, monkeypatch
+    ):
+        earlier = FourierActivation()
+        monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+        for curve, count in ((FourierActivation(), 0), (earlier, 1)):
+            curve.load_state_dict(
+                state := with_omega(2).state_dict()
+            )  # which one rank may do alone
+            assert len(list(curve.buffers())) == count
+            assert torch.equal(functional_call(curve, state, X), curve(X))
+
     def test_learned_omegas_may_differ_in_an_ensemble(self):
         curves = [with_omega(omega, learn_omega=True) for omega in (1, 2, 0.3)]
         assert_close(stacked(curves, X), torch.stack([curve(X) for curve in curves]))
