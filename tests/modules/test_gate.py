@@ -10,6 +10,7 @@ from torch.nn import functional as F
 import fourier_act as fa
 from fourier_act.functional import gated
 from fourier_act.modules import gate as gate_module
+from fourier_act.modules import tables
 
 
 def pair(device=None, dtype=torch.float64):
@@ -28,7 +29,7 @@ def assert_same(found, expected, inputs):
 @pytest.fixture
 def _first_use():
     gate_module._look_up.cache_clear()
-    gate_module._kept_table.cache_clear()
+    tables._kept_table.cache_clear()
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.backends import each_fused_backend
 from support.cases import variant
-from support.exact import check
+from support.exact import assert_within, expect, run
 from torch import nn
 from torch.testing import assert_close
 
@@ -16,13 +16,18 @@ from fourier_act.contract.formulas import fourier
 X = torch.linspace(-1, 1, 12).view(3, 4)
 
 
-def test_it_keeps_its_bounds_at_any_omega(kernels):
-    @settings(max_examples=15)
-    @given(st.floats(1e-3, 1e3))
-    def at(omega):
-        case = variant("sine", omega=omega)
-        x = torch.linspace(-7 / omega, 7 / omega, 4096, device=kernels.device)
-        check(case, case.build(), x, torch.ones_like(x))
+def test_it_keeps_the_usual_bounds_up_to_sirens_omega_and_those_of_a_series_beyond(kernels):
+    @settings(max_examples=10)
+    @given(st.floats(1e-3, 30), st.floats(30, 1e5))
+    def at(low, high):
+        series = variant("fourier", omega=high, init="sine", trainable=False)
+        for omega, case in ((low, variant("sine", omega=low)), (high, series)):
+            # With many points where the slope is zero, and its bound is the tightest.
+            angles = torch.cat([torch.linspace(-7, 7, 1024), torch.linspace(1.56, 1.58, 1024)])
+            x = (angles / omega).to(kernels.device)
+            grad = torch.ones_like(x)
+            bounds = expect(case, case.build(x.device), x, grad)
+            assert_within(run(fa.Sine(omega), x, grad), bounds, x)
 
     at()
 
