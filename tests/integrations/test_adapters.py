@@ -314,7 +314,8 @@ def test_transformers_own_loader_keeps_the_curve_in_float32_and_frozen(tmp_path)
 def test_an_adapter_of_a_stock_model_loads_onto_a_patched_one(tmp_path):
     (plain := peft.get_peft_model(stock(), lora())).save_pretrained(tmp_path)
     for trains in (False, True):
-        model = peft.PeftModel.from_pretrained(with_a_curve(), tmp_path, is_trainable=trains)
+        base = with_a_curve()  # The first patch wraps the loader, so it comes before the look-up.
+        model = peft.PeftModel.from_pretrained(base, tmp_path, is_trainable=trains)
         assert_close(logits(model), logits(plain), rtol=1e-4, atol=1e-4)
         assert len(training(model)) == trains
     with pytest.raises(ValueError, match="the saved one has none"):

@@ -498,6 +498,13 @@ def check_mistakes_are_loud():
         distribute_module(fa.PReLU(), grid)(placed(x, Shard(0)))
 
 
+def check_a_part_of_a_local_shard_is_refused_too():
+    local = placed(torch.randn(2, WIDE), Shard(1)).requires_grad_().to_local()
+    for part in (local.chunk(2, -1)[0], local[:, :2], local.split([2, 4], -1)[1]):
+        with pytest.raises(RuntimeError, match="one rank's shard"):
+            fa.FourierActivation()(part)
+
+
 def check_local_shards_are_accepted_where_they_are_right():
     x = placed(torch.randn(2, WIDE), Shard(1))
     coefficients = placed(torch.randn(5), Replicate()).to_local(grad_placements=[Partial()])

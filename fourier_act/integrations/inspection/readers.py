@@ -21,6 +21,8 @@ from fourier_act.integrations.inspection.tracing import Path, call_of, layer_of
 
 # Each operator of a method that rebuilds is a little slower, so that must not be the whole model.
 _MOST_LEVELS = 3
+# The Linear whose columns an activation gets, and the number of parts that they are cut into.
+Columns = tuple[Path, int]
 
 
 class RebuildingPlace(NamedTuple):
@@ -34,7 +36,7 @@ class RebuildingPlace(NamedTuple):
 
 class Neighbours(NamedTuple):
     reader: RebuildingPlace | None
-    sources: dict[str, Path]  # in each of its owner's methods, the Linear whose columns it gets
+    sources: dict[str, Columns]  # for each of its owner's methods
 
 
 def neighbours_of(site: Site, graphs: Graphs) -> Neighbours:
@@ -52,9 +54,10 @@ def neighbours_of(site: Site, graphs: Graphs) -> Neighbours:
     return Neighbours(readers[-1] if readers else None, sources)
 
 
-def _source(activation: fx.Node) -> Path:
-    call = call_of(source_of(activation))
-    return call.path if call and is_dense(call.layer) else ()
+def _source(activation: fx.Node) -> Columns | None:
+    node, parts = source_of(activation)
+    call = call_of(node)
+    return (call.path, parts) if call and is_dense(call.layer) else None
 
 
 def _keepers(node: fx.Node) -> list[fx.Node]:

@@ -353,9 +353,7 @@ def _channels(activation: fx.Node) -> tuple[int, int] | None:
     """Its channels and their axis, from a layer next to it, if all between keeps the shape."""
     if not activation.all_input_nodes:
         return None
-    node, parts, axis = activation.all_input_nodes[0], 1, None
-    if node.target is operator.getitem and (chunks := chunked(node.all_input_nodes[0])):
-        node, (parts, axis) = node.all_input_nodes[0].all_input_nodes[0], chunks
+    node, parts, axis = _whole(activation.all_input_nodes[0])
     for before in _along(node, _operands, _keeps_shape):
         projection, layer = projection_in(before), layer_of(before)
         if projection and projection.outputs and axis in (None, projection.axis):
@@ -367,6 +365,13 @@ def _channels(activation: fx.Node) -> tuple[int, int] | None:
             if (projection := projection_in(after)) and projection.inputs:
                 return projection.inputs, projection.axis
     return None
+
+
+def _whole(node: fx.Node) -> tuple[fx.Node, Any, Any]:
+    """What the node is a chunk of, with the number of chunks and their axis; or the node itself."""
+    if node.target is operator.getitem and (chunks := chunked(node.all_input_nodes[0])):
+        return node.all_input_nodes[0].all_input_nodes[0], *chunks
+    return node, 1, None
 
 
 def _operands(node: fx.Node) -> list[fx.Node]:
@@ -390,7 +395,9 @@ def _keeps_shape(node: fx.Node) -> bool:
     return _is_activation(node) or _is_scaling(node) or bool(_SAME_SHAPE.search(operation_of(node)))
 
 
-def source_of(activation: fx.Node) -> fx.Node | None:
-    """The call of the projection whose channels the activation gets."""
-    before = _along(activation, _operands, _keeps_shape)[-1]
-    return before if mixing_of(layer_of(before)) else None
+def source_of(activation: fx.Node) -> tuple[fx.Node | None, int]:
+    """The call of the projection whose channels the activation gets, or one of so many parts."""
+    node, parts, axis = _whole(_along(activation, _operands, _keeps_shape)[-1])
+    before = _along(node, _operands, _keeps_shape)[-1]
+    is_known = axis in (None, -1) and type(parts) is int and mixing_of(layer_of(before))
+    return (before, parts) if is_known else (None, 1)

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fourier_act.contract import private
 from fourier_act.fuser import original_of
+from fourier_act.integrations.inspection.readers import Columns
 from fourier_act.integrations.inspection.sites import placement
 from fourier_act.integrations.inspection.tracing import Path
 from fourier_act.integrations.inspection.traits import operators_in
@@ -48,7 +49,7 @@ class Request:
     blocks: dict[Path, bool] = field(default_factory=dict)
     rebuilt: tuple[Path, ...] = ()  # the activations whose output is to be rebuilt in backward
     # The projection before each curve that has to know when it gets only one rank's columns.
-    sources: dict[Path, Path] = field(default_factory=dict)
+    sources: dict[Path, Columns] = field(default_factory=dict)
     # If submodules have replaced function calls in the method, the names of all of those calls.
     calls: tuple[str, ...] = ()
     is_kernel: bool = False  # whether it is an activation's forward, to be run as one kernel
@@ -195,21 +196,20 @@ def code_of(module: nn.Module, name: str) -> Any:
 
 
 def _on_shards(
-    module: nn.Module, sources: dict[Path, Path], code: Any, args: Any, kwargs: Any
+    module: nn.Module, sources: dict[Path, Columns], code: Any, args: Any, kwargs: Any
 ) -> Any:
     """Calls the code. Under tensor parallelism, its curves are told which columns they get."""
     if not sources:
         return code(module, *args, **kwargs)
     hidden = []
-    for path, source in sources.items():
+    for path, (source, parts) in sources.items():
         with suppress(AttributeError):  # The layers have been changed since.
             projection, layer = find(module, source), find(module, path)
             if distributed_weight(projection) is not None and is_ours(layer):
                 own = find(module, path[:-1]).__dict__
                 hidden.append((own, path[-1], own.get(path[-1])))
-                own[path[-1]] = functools.partial(
-                    on_columns_of, projection, layer
-                )  # in front of it
+                # An entry of the instance's own stands in front of the submodule.
+                own[path[-1]] = functools.partial(on_columns_of, projection, layer, parts=parts)
     try:
         return code(module, *args, **kwargs)
     finally:

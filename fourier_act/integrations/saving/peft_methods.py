@@ -187,7 +187,8 @@ def _prepare_to_resume(model: Any, name: str, saved: AdapterRecord) -> None:
     if has.keys() - at_paths(curves, saved.own).keys():
         raise ValueError(
             f"the adapter {name!r} has a curve, and the saved one has none: "
-            "load it under another name, or with PeftModel.from_pretrained"
+            "load it under another name, or patch the model and then, in a later statement, "
+            "call PeftModel.from_pretrained"
         )
     if saved.recipes:
         adapter_record.apply_record(base, saved, has_others=len(model.peft_config) > 1)

@@ -15,9 +15,22 @@ from fourier_act.contract.op import Op
 from fourier_act.ops.distributed import is_distributed, is_fsdp_unit
 
 _HAS_DISTRIBUTED = torch.distributed.is_available()
-# Autograd's nodes for operators after which a shard is still the same shard.
-_ELEMENTWISE = tuple(
-    f"{name}Backward" for name in ("Add", "Sub", "Mul", "Div", "Neg", "Clamp", "Clone", "ToCopy")
+# Autograd's nodes for operators after which a shard is still split among the ranks as it was.
+_KEEP_THE_SPLIT = tuple(
+    f"{name}Backward"
+    for name in [
+        "Add",
+        "Sub",
+        "Mul",
+        "Div",
+        "Neg",
+        "Clamp",
+        "Clone",
+        "ToCopy",
+        "Slice",
+        "Split",
+        "SplitWithSizes",
+    ]
 )
 
 
@@ -64,7 +77,7 @@ def refuse_misread_shard(op: Op, x: Tensor, table: Tensor | None) -> None:
     if not (_HAS_DISTRIBUTED and torch.distributed.is_initialized()) or is_dynamo_compiling():
         return
     node = x.grad_fn
-    while type(node).__name__.startswith(_ELEMENTWISE):
+    while type(node).__name__.startswith(_KEEP_THE_SPLIT):
         node = node.next_functions[0][0]  # type: ignore[union-attr]
     spec = private.spec_before_to_local(node)
     if spec is None:
