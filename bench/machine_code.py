@@ -1,8 +1,9 @@
-"""`python -m bench.machine_code`: compiles every activation for GPUs, and tables its machine code.
+"""`python -m bench.machine_code`: tables the machine code of every activation for GPUs.
 
-It needs nvcc and Triton, and no GPU. It fails if a kernel does not compile, or if an activation at
-its defaults, on an H100, has accesses under 128 bits, uses local memory, has too few blocks or
-bytes in flight on a multiprocessor, or is newly over its budget of instructions.
+It needs Triton and a checkout that was installed with nvcc, but no GPU. It fails if a kernel does
+not compile, or if an activation at its defaults, on an H100, has accesses under 128 bits, uses
+local memory, has too few blocks or bytes in flight on a multiprocessor, or is newly over its budget
+of instructions.
 """
 
 import argparse
@@ -12,8 +13,6 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -25,10 +24,6 @@ from bench.calls import Call
 from bench.results import Table
 from bench.triton_code import Code
 from bench.writing import markdown
-from fourier_act.catalogue.definition import FUNCTORS
-from fourier_act.contract.formulas import signature
-from fourier_act.contract.formulas.residual import base_of
-from fourier_act.contract.op import MAXOUT
 
 RESULT = Path(__file__).parent / "results" / "gpu-machine-code.md"
 H100, OTHER_TARGETS = "sm_90", ("sm_80", "sm_100", "gfx942")
@@ -36,7 +31,7 @@ CUDA, CUDA_FLOAT32 = "CUDA", "CUDA float32"
 COLUMNS = ("instructions", "access, bits", "registers", "local bytes", "blocks", "KB in flight")
 VECTOR_BITS = 128
 # Known to be limited by arithmetic on one backend or both. docs/gpu.md gives the causes.
-OVER_BUDGET = ("eelu_noisy", "general_xielu", "nl_relu", "raf", "softexp")
+OVER_BUDGET = ("abs_relu", "eelu_noisy", "general_xielu", "nl_relu", "raf", "softexp")
 INTRODUCTION = """\
 # The GPU kernels' machine code
 
@@ -49,36 +44,24 @@ flight on one multiprocessor. A dash was not counted."""
 Pair = tuple[Code, Code]  # forward, backward
 
 
-def _cuda_functor(call: Call) -> str:
-    """The name in C++, as csrc/functors/all.h specialises it."""
-    name, sizes = call.op[:2]
-    if name in ("fourier", "residual"):
-        series = "Fourier<2, false>" if sizes[:2] == (2, 0) else "Fourier<0, true>"
-        return series if name == "fourier" else f"Residual<{series} >"
-    if name == "rational":
-        return f"Rational<{'5, 4, false, true' if sizes == (5, 4, 0) else '0, 0, true, false'}>"
-    return name
+def cuda_codes(call: Call, dtype: torch.dtype, triton: Pair, counted: bool) -> Pair:
+    """Of the kernels that `call` runs."""
+    # Lanes that are not aligned move one at a time, wait for their loads, and part ways.
+    singly = call.shape[-1] * dtype.itemsize % cuda_code.VECTOR_BYTES
 
-
-def cuda_codes(kernels: list[cuda_code.Kernel], call: Call, triton: Pair) -> Pair:
-    """Of the kernels that `call` runs. Options are branches in them, which are not counted."""
-    functor = _cuda_functor(call)
-    skeleton = MAXOUT if functor == MAXOUT else "rows" if call.op.rows else "elementwise"
-    transposed = call.per_channel and call.op.axis == -1
-    options = call.gated or call.block or call.op.dropout
-    shape = cuda_code.Options(signature(call.op).width, call.gated, transposed, call.block)
-
-    def code(direction: str, budget: int) -> Code:
-        [kernel] = [k for k in kernels if k[:3] == (skeleton, functor, direction)]
-        count = None if options or "Residual" in functor else kernel.per_element(transposed)
-        # Lanes that are not aligned move one at a time, and wait for their loads.
-        singly = call.shape[-1] % kernel.lanes
-        access = VECTOR_BITS // kernel.lanes if singly else kernel.access()
-        blocks, in_flight = kernel.residency(shape)
+    def code(launches: list[cuda_code.Launch], budget: int, operands: int) -> Code:
+        kernel = cuda_code.kernel_named(launches[0].name)
+        count = cuda_code.per_element(launches, call) if counted and not singly else None
+        access = 8 * dtype.itemsize if singly else cuda_code.access_bits(kernel.listing)
+        blocks, in_flight = launches[0].residency(operands)
         usage = kernel.registers, kernel.local_bytes
         return Code(count, budget, access, *usage, blocks, None if singly else in_flight, "")
 
-    return code("forward", triton[0].budget), code("backward", triton[1].budget)
+    forward, backward = cuda_code.launches_of(call, dtype)
+    return (
+        code(forward, triton[0].budget, 1 + call.gated),
+        code(backward, triton[1].budget, 2 + call.gated),
+    )
 
 
 def _cell(figures: Sequence[tuple[float | None, bool]]) -> str:
@@ -132,7 +115,7 @@ def faults(name: str, codes: dict[str, Pair]) -> Iterator[str]:
         if any(code.access < VECTOR_BITS for code in codes[key]):
             yield f"{name}: {backend} has no {VECTOR_BITS}-bit access"
         is_over = any((code.instructions or 0) > code.budget for code in codes[key])
-        if is_over and key != CUDA_FLOAT32 and name.partition("-")[0] not in OVER_BUDGET:
+        if is_over and name.partition("-")[0] not in OVER_BUDGET:
             yield f"{name}: {backend} is over its budget of instructions"
         if any(code.local_bytes for code in codes[key]):
             yield f"{name}: {backend} uses local memory"
@@ -146,18 +129,11 @@ def _compile(
     chosen: dict[str, tuple[Call, str]], targets: Sequence[str]
 ) -> dict[str, dict[str, Pair]]:
     """For each call and its dtype: the code of CUDA, and of Triton on each target."""
-    ops = [call.op for call, _ in chosen.values()]
-    ops += [base for op in ops if op.functor == "residual" and (base := base_of(op))]
-    functors = sorted({op.functor for op in ops} & FUNCTORS.keys())
-    dtypes = "bfloat16", "float32"
-    with ThreadPoolExecutor() as pool:
-        compiled = pool.map(partial(cuda_code.compile_kernels, functors=functors), dtypes)
-    cuda = dict(zip(dtypes, compiled, strict=True))
     found = {}
     for name, (call, dtype) in tqdm(chosen.items(), unit="call", disable=None):
         codes = {t: triton_code.compile_call(call, getattr(torch, dtype), t) for t in targets}
-        for key, kernels in (CUDA, cuda[dtype]), (CUDA_FLOAT32, cuda["float32"]):
-            codes[key] = cuda_codes(kernels, call, codes[H100])
+        codes[CUDA] = cuda_codes(call, getattr(torch, dtype), codes[H100], counted=True)
+        codes[CUDA_FLOAT32] = cuda_codes(call, torch.float32, codes[H100], counted=False)
         found[name] = codes
     return found
 

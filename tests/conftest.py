@@ -46,7 +46,21 @@ def pytest_generate_tests(metafunc):
     choices = {"backend": backends.each_backend, "kernels": backends.each_set_of_kernels}
     for fixture, targets in choices.items():
         if fixture in metafunc.fixturenames and not _parametrized(metafunc, fixture):
-            metafunc.parametrize(fixture, targets(), indirect=True, ids=str)
+            both = metafunc.definition.get_closest_marker("both_roundings")
+            unfused = backends.each_unfused_backend() if both else []
+            metafunc.parametrize(fixture, targets() + unfused, indirect=True, ids=str)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Only float32's bounds are fine enough to be worth a second run, with other roundings."""
+
+    def is_needless(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        unfused = any(getattr(given.get(name), "unfused", False) for name in ("backend", "kernels"))
+        return unfused and given.get("dtype", torch.float32) is not torch.float32
+
+    items[:] = [item for item in items if not is_needless(item)]
 
 
 def _parametrized(metafunc, fixture):

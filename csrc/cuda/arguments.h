@@ -27,7 +27,7 @@ class Arguments {
   FA_INLINE Arguments(const Plan& plan, int64_t channel)
       : sizes(plan.sizes), row_(static_cast<const Scalar*>(plan.table) + channel * plan.width) {
 #pragma unroll
-    for (int j = 0; j != kHeld; ++j) held_[j] = __ldg(row_ + (j < plan.width ? j : 0));
+    for (int j = 0; j != kHeld; ++j) held_[j] = __ldg(row_ + j);
 #pragma unroll
     for (int j = 0; j < kMaxConstants; ++j) constants_[j] = numbers_of<Scalar>(plan).constants[j];
   }

@@ -50,43 +50,58 @@ struct Place {
 
 // `count` elements of each.
 template <class T>
-__device__ __noinline__ void store_alternating(typename T::Bits* to, Pair<T> apart, int count) {
+__device__ __noinline__ void store_alternating(typename T::Bits* to, Pair<T> apart, int count,
+                                               bool ragged) {
   __builtin_assume(__isGlobal(to));
   const Pair<T> adjacent = unzip<true>(apart);
-  Vector<T>::store(to, adjacent.first, 2 * count);
-  Vector<T>::store(to + T::lanes, adjacent.second, 2 * count - T::lanes);
+  Vector<T>::store(to, adjacent.first, 2 * count, ragged);
+  Vector<T>::store(to + T::lanes, adjacent.second, 2 * count - T::lanes, ragged);
+}
+
+// Branching on the options would take a fifth of a 16-bit loop's instructions, so a plain call has
+// a copy of the loop to itself, and so has one per channel. Other kernels would gain too little.
+template <class Functor, class T, Operands Which, class Body>
+FA_INLINE void for_each_step_of(const Plan& plan, const Walk& walk, Body body) {
+  if constexpr (sizeof(typename T::Bits) == 2 && Functor::fixed_loops) {
+    constexpr uint32_t kPlain = Which == kForward ? kValue : kDx | kDtable;
+    const Options plain = plan.options.among(kPlain);
+    if (!plan.has(~kPlain)) return for_each_step<T, Which, kPadWithZero>(plan, plain, walk, body);
+    if (Functor::max_width && !plan.has(~(kPlain | kTransposed))) {
+      return for_each_step<T, Which, kPadWithZero>(plan, {plain.bits | kTransposed}, walk, body);
+    }
+  }
+  for_each_step<T, Which, kPadWithZero>(plan, plan.options, walk, body);
 }
 
 template <class Functor, class T, bool Backward>
-__global__ void __launch_bounds__(kThreads, kLeastBlocks<Functor>)
+__global__ void __launch_bounds__(kThreads, kLeastBlocks<Functor, Backward>)
     elementwise(const __grid_constant__ Plan plan) {
-  constexpr Skeleton kIn = Skeleton::kElementwise;
   using Share = Place<T::lanes, (Functor::max_width > 0)>;
   using V = typename Vector<T>::V;
   using DxSums = ColumnSums<V, kDxSum>;
   using DupSums = ColumnSums<V, kDupSum>;
 
   const Share start(plan);
-  Evaluator<Functor, T, kIn> evaluator(plan, start.channel);
+  Evaluator<Functor, T> evaluator(plan, start.channel);
 
   if constexpr (Backward) {
     TableSums<Functor, V, Functor::fixed_loops> sums(plan);
     DxSums::clear(plan), DupSums::clear(plan);
-    for_each_step<T, kBackward, kIn>(plan, start.walk, [&](const Step<T>& step) {
+    for_each_step_of<Functor, T, kBackward>(plan, start.walk, [&](const Step<T>& step) {
       evaluator.backward(
-          step, step.x.unpack(), sums, needs_value(plan),
+          step, step.x.unpack(), sums, needs_value(step),
           [&](const V& dx) {
-            if (plan.has(kDx)) evaluator.store(plan.dx, step, dx);
-            if (plan.has(kPairs)) step.set_aside[kDxAside] = Vector<T>::pack(dx);
-            DxSums::add(plan, dx);
+            if (step.has(kDx)) evaluator.store(plan.dx, step, dx);
+            if (step.has(kPairs)) step.set_aside[kDxAside] = Vector<T>::pack(dx);
+            DxSums::add(plan, step, dx);
           },
           [&](const V& dup) {
-            if (plan.has(kPairs)) {
+            if (step.has(kPairs)) {
               store_alternating(static_cast<typename T::Bits*>(plan.dx) + step.index,
-                                Pair<T>{step.set_aside[kDxAside], Vector<T>::pack(dup)},
-                                step.count);
+                                Pair<T>{step.set_aside[kDxAside], Vector<T>::pack(dup)}, step.count,
+                                step.has(kRagged));
             }
-            DupSums::add(plan, dup);
+            DupSums::add(plan, step, dup);
           });
     });
     const Share place(plan);  // Working it out again leaves its registers to the loop.
@@ -98,7 +113,7 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks<Functor>)
       sums.write(plan, table + place.channel * plan.width, place.in_table);
     }
   } else {
-    for_each_step<T, kForward, kIn>(
+    for_each_step_of<Functor, T, kForward>(
         plan, start.walk, [&](const Step<T>& step) { evaluator.forward(step, step.x.unpack()); });
   }
 }

@@ -9,7 +9,7 @@ namespace fa::gpu {
 namespace {
 
 // Where a thread's lanes are different channels, the functor gets them transposed.
-template <class Functor, class T, Skeleton In>
+template <class Functor, class T>
 class Evaluator {
  public:
   using Scalar = typename T::Scalar;
@@ -20,16 +20,16 @@ class Evaluator {
 
   FA_INLINE void store(void* to, const Step<T>& step, const V& values) const {
     Vector<T>::store(static_cast<typename T::Bits*>(to) + step.index, Vector<T>::pack(values),
-                     step.count);
+                     step.count, step.has(kRagged));
   }
 
   FA_INLINE void forward(const Step<T>& step, V x) {
     draw_noise(step);
-    if (clamps()) x = limited(x, numbers().gate_max);
-    transpose(x);
-    V value = finished(Functor::value(point_of<Functor>(x, arguments_), arguments_));
-    if (plan_.has(kDropout)) value = drop(value, kept_lanes(step));
-    if (plan_.has(kGate)) value = times_up(value, step.up);
+    if (step.has(kClamps)) x = limited(x, numbers().gate_max);
+    transpose(step, x);
+    V value = finished(step, Functor::value(point_of<Functor>(x, arguments_), arguments_));
+    if (step.has(kDropout)) value = drop(value, kept_lanes(step));
+    if (step.has(kGate)) value = times_up(step, value, step.up);
     store(plan_.value, step, value);
   }
 
@@ -41,62 +41,60 @@ class Evaluator {
     draw_noise(step);
     V gated = step.grad.unpack();
     uint32_t kept = 0, at_gate_max = 0;
-    if (plan_.has(kDropout)) kept = kept_lanes(step), gated = drop(gated, kept);
-    if (plan_.has(kGate)) {
+    if (step.has(kDropout)) kept = kept_lanes(step), gated = drop(gated, kept);
+    if (step.has(kGate)) {
       step.set_aside[kUpAside] = step.up, step.set_aside[kGradAside] = step.grad;
-      gated = times_up(gated, step.up);
-      if (clamps()) {
+      gated = times_up(step, gated, step.up);
+      if (step.has(kClamps)) {
         at_gate_max = lanes_at_limit(x, numbers().gate_max), x = limited(x, numbers().gate_max);
       }
     }
-    transpose(x, gated);
-    if (In == Skeleton::kElementwise && plan_.has(kLimitsActivation)) {
+    transpose(step, x, gated);
+    if (step.has(kLimitsActivation)) {
       gated = zeroed(gated, values_at_limit<Functor>(x, arguments_, numbers().activation_max));
     }
     const auto at = point_of<Functor>(x, arguments_);
     V dx = Functor::backward(at, gated, arguments_, sums);
-    transpose(dx);
-    if (clamps()) dx = zeroed(dx, at_gate_max);
+    transpose(step, dx);
+    if (step.has(kClamps)) dx = zeroed(dx, at_gate_max);
     use_dx(dx);
     if (!all_results) return;
 
-    V value = finished(Functor::value(at, arguments_));
-    if (plan_.has(kDropout)) value = drop(value, kept);
-    if (plan_.has(kGate)) {
+    V value = finished(step, Functor::value(at, arguments_));
+    if (step.has(kDropout)) value = drop(value, kept);
+    if (step.has(kGate)) {
       forget_memory();
       const Vector<T> up = step.set_aside[kUpAside], grad = step.set_aside[kGradAside];
       V dup = grad.unpack() * value;
-      if (clamps()) dup = through_clamped_up(dup, up, numbers().up);
-      if (plan_.has(kDup)) store(plan_.dup, step, dup);
+      if (step.has(kClamps)) dup = through_clamped_up(dup, up, numbers().up);
+      if (step.has(kDup)) store(plan_.dup, step, dup);
       use_dup(dup);
-      if (plan_.has(kValue)) value = times_up(value, up);
+      if (step.has(kValue)) value = times_up(step, value, up);
     }
-    if (plan_.has(kValue)) store(plan_.value, step, value);
+    if (step.has(kValue)) store(plan_.value, step, value);
   }
 
  private:
   static constexpr int N = T::lanes;
-  static constexpr bool kMayTranspose =
-      In == Skeleton::kElementwise && Functor::max_width > 0 && N > 1;
+  static constexpr bool kMayTranspose = Functor::max_width > 0 && N > 1;
 
   FA_INLINE const Numbers<Scalar>& numbers() const { return numbers_of<Scalar>(plan_); }
-  FA_INLINE bool clamps() const { return In == Skeleton::kElementwise && plan_.has(kClamps); }
 
-  FA_INLINE V times_up(const V& values, const Vector<T>& up) const {
-    return values * (clamps() ? clamped_up(up, numbers().up) : up.unpack());
+  FA_INLINE V times_up(const Step<T>& step, const V& values, const Vector<T>& up) const {
+    return values * (step.has(kClamps) ? clamped_up(up, numbers().up) : up.unpack());
   }
 
   // The functor's value as the gate gets it.
-  FA_INLINE V finished(V value) const {
-    transpose(value);
-    return clamps() ? limited(value, numbers().activation_max) : value;
+  FA_INLINE V finished(const Step<T>& step, V value) const {
+    transpose(step, value);
+    return step.has(kClamps) ? limited(value, numbers().activation_max) : value;
   }
 
   // Into the functor's order of lanes, or back.
   template <class... Packs>
-  FA_INLINE void transpose(Packs&... packs) const {
+  FA_INLINE void transpose(const Step<T>& step, Packs&... packs) const {
     if constexpr (kMayTranspose) {
-      if (plan_.has(kTransposed)) (transposition_(packs.lanes), ...);
+      if (step.has(kTransposed)) (transposition_(packs.lanes), ...);
     }
   }
 
@@ -107,7 +105,7 @@ class Evaluator {
       for (int i = 0; i < N; ++i) {
         arguments_.draws.lanes[i] = Scalar(draws[i]) * Scalar(0x1p-16) + Scalar(0x1p-17);
       }
-      transpose(arguments_.draws);
+      transpose(step, arguments_.draws);
     }
   }
 
@@ -128,12 +126,16 @@ class Evaluator {
 };
 
 // The blocks that must fit a multiprocessor, which bounds a thread's registers. A rational of any
-// degrees would spill, and is bound by its arithmetic.
-template <class Functor>
-constexpr int kLeastBlocks = Functor::rows == kRowsScaled && !Functor::fixed_loops ? 1 : 2;
+// degrees would spill, and is bound by its arithmetic. A Heavy kernel keeps sums or statistics.
+template <class Functor, bool Heavy>
+constexpr int kLeastBlocks = Functor::rows == kRowsScaled && !Functor::fixed_loops ? 1
+                             : Heavy || Functor::noisy || !Functor::fixed_loops    ? 2
+                                                                                   : 3;
 
 // Whether a backward pass needs the functor's value.
-FA_INLINE bool needs_value(const Plan& plan) { return plan.has(kValue | kDup | kPairs | kDupSums); }
+FA_INLINE bool needs_value(Options options) {
+  return options.has(kValue | kDup | kPairs | kDupSums);
+}
 
 }  // namespace
 }  // namespace fa::gpu

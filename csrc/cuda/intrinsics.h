@@ -19,19 +19,21 @@ __device__ __forceinline__ void make_opaque(Word& word) {
 __device__ __forceinline__ void forget_memory() { asm volatile("" ::: "memory"); }
 
 // Starts a copy from device memory to shared memory, which takes no registers while it is under
-// way. Before sm_80 the thread waits for it here.
+// way. Unless the item `exists`, zeros arrive. Before sm_80 the thread waits for it here.
 template <class Item>
-__device__ __forceinline__ void start_copy(Item* to, const void* from) {
+__device__ __forceinline__ void start_copy(Item* to, const void* from, bool exists) {
 #if __CUDA_ARCH__ >= 800
-  const uint32_t address = uint32_t(__cvta_generic_to_shared(to));
+  const uint32_t at = uint32_t(__cvta_generic_to_shared(to)), read = exists ? sizeof(Item) : 0;
   if constexpr (sizeof(Item) == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(at), "l"(from), "r"(read)
+                 : "memory");
   } else {
     static_assert(sizeof(Item) == 8);
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(address), "l"(from) : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(at), "l"(from), "r"(read)
+                 : "memory");
   }
 #else
-  *to = *static_cast<const Item*>(from);
+  *to = exists ? *static_cast<const Item*>(from) : Item{};
 #endif
 }
 
@@ -48,6 +50,12 @@ __device__ __forceinline__ void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(Latest) : "memory");
 #endif
+}
+
+__device__ __forceinline__ uint64_t wide_product(uint32_t a, uint32_t b) {
+  uint64_t product;
+  asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+  return product;
 }
 
 // Within 2 ulps. A subnormal result becomes 0.

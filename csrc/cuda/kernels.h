@@ -31,8 +31,10 @@ void prepare_numbers(Plan& plan) {
 
 template <class Functor, class T>
 Kernel functor_kernel(const Call& call) {
-  if (call.width > Functor::max_width) return {};
   const auto prepare = prepare_numbers<Functor, typename T::Scalar>;
+  if (Functor::fixed_loops ? call.width != Functor::max_width : call.width > Functor::max_width) {
+    return {nullptr, prepare};
+  }
   if (call.rows == kRowsUnchanged) {
     return {call.grad ? elementwise<Functor, T, true> : elementwise<Functor, T, false>, prepare,
             Skeleton::kElementwise, T::lanes, Functor::fixed_loops};

@@ -46,7 +46,7 @@ size_t partial_bytes(const Plan& plan, const Sum& sum) {
 
 // Those of rows in parts come first in the workspace. Each block has room for two.
 size_t tally_bytes(const Plan& plan, const Grid& grid) {
-  const bool in_parts = plan.rows != kRowsUnchanged && plan.tiling.column_chunks > 1;
+  const bool in_parts = plan.rows != kRowsUnchanged && plan.tiling.column_chunks.value > 1;
   return in_parts ? grid.blocks * 2 * kTallyBytes : 0;
 }
 
@@ -74,7 +74,7 @@ Error probe() {
 bool has_functor(const char* name) {
   Call call = {};
   call.functor = name;
-  return choose_kernel(call).function;
+  return choose_kernel(call).prepare;
 }
 
 size_t workspace_size(const Call& call) {

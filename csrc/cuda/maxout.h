@@ -20,6 +20,9 @@ __global__ void __launch_bounds__(kThreads) maxout(const __grid_constant__ Plan 
   const auto load = [&](const void* from, int64_t index) {
     return Raw::load(static_cast<const Bits*>(from) + index, count, kPadWithZero);
   };
+  const auto store = [&](void* to, int64_t index, const V& values) {
+    Raw::store(static_cast<Bits*>(to) + index, Raw::pack(values), count, plan.has(kRagged));
+  };
 
   Raw grad = {};
   if (Backward) grad = load(plan.grad, output);  // It is under way beside the first piece.
@@ -30,14 +33,14 @@ __global__ void __launch_bounds__(kThreads) maxout(const __grid_constant__ Plan 
     ties = where<V>(x > best, 1, where<V>(x == best, ties + 1, ties));
     best = where<V>(x <= best, best, where<V>(best == best, x, best));
   }
-  if (plan.value) Raw::store(static_cast<Bits*>(plan.value) + output, Raw::pack(best), count);
+  if (plan.value) store(plan.value, output, best);
 
   if (Backward && plan.dx) {
     const V share = where<V>(best == best, grad.unpack() / ties, best);
 #pragma unroll 1
     for (int64_t piece = 0; piece < pieces; ++piece) {
       const V won = where<V>(load(plan.x, input + piece * dim).unpack() == best, 1, 0);
-      Raw::store(static_cast<Bits*>(plan.dx) + input + piece * dim, Raw::pack(share * won), count);
+      store(plan.dx, input + piece * dim, share * won);
     }
   }
 }

@@ -14,13 +14,33 @@ constexpr int kQueueBytes = 64;
 // planes fall into different banks.
 constexpr int kPlaneFloats = 4 * kWarp + 16;
 
+// Dividing by a number that only the host knows would take a kernel twenty instructions.
+struct Divisor {
+  uint32_t value, factor, shift;
+
+  static Divisor of(int64_t value) {
+    uint32_t shift = 0;
+    while ((int64_t(1) << shift) < value) ++shift;
+    const uint64_t excess = (uint64_t(1) << shift) - value;
+    return {uint32_t(value), uint32_t((excess << 32) / value + 1), shift};
+  }
+
+  // For n under 2^31, as a block's index is.
+  __device__ friend uint32_t operator/(uint32_t n, const Divisor& by) {
+    return (__umulhi(n, by.factor) + n) >> by.shift;
+  }
+  __device__ friend uint32_t operator%(uint32_t n, const Divisor& by) {
+    return n - n / by * by.value;
+  }
+};
+
 // A row is cut into segments, whose elements share their sums. A thread holds a vector of adjacent
 // elements, its lanes, and never leaves its segment. A block is some segments wide. Its tile, in
 // each of them, is some vectors wide and some rows high, and takes a few steps along or down.
 struct Tiling {
   int64_t segments, segment_length;
   int segment_bits, vector_bits;  // the base-2 logarithms of a block's segments and vectors
-  uint32_t segment_blocks, column_chunks;
+  Divisor segment_blocks, column_chunks;
   int column_span, row_span;           // what a block covers in all its steps
   int column_step, row_step;           // one of them is 0
   int64_t x_step, up_step, grad_step;  // in bytes
@@ -77,10 +97,20 @@ enum Option : uint32_t {
   // x and up alternate, and so do dx and dup, which kPairs then stands for.
   kAlternates = 1 << 11,
   kPairs = 1 << 12,
+  // Some vector may be misaligned or partly there. In any other call each is whole or absent.
+  kRagged = 1 << 13,
+};
+
+struct Options {
+  uint32_t bits;
+
+  __host__ __device__ bool has(uint32_t any) const { return bits & any; }
+  // Code that gets the result is compiled with no branch on any other option.
+  __host__ __device__ Options among(uint32_t possible) const { return {bits & possible}; }
 };
 
 struct Plan : Call {
-  uint32_t options;
+  Options options;
   union {
     Numbers<float> in_float32;
     Numbers<double> in_float64;
@@ -91,14 +121,14 @@ struct Plan : Call {
   Pass pass;
   char* tallies;
 
-  __host__ __device__ bool has(uint32_t any) const { return options & any; }
+  __host__ __device__ bool has(uint32_t any) const { return options.has(any); }
 };
 
 enum class Skeleton { kElementwise, kRows, kMaxout };
 
 struct Kernel {
   void (*function)(Plan);  // null if nothing fits the call
-  void (*prepare)(Plan&);  // fills in its Numbers
+  void (*prepare)(Plan&);  // fills in its Numbers; null if no functor has that name and sizes
   Skeleton skeleton;
   int lanes;
   bool sums_in_registers;  // those of the table

@@ -31,13 +31,17 @@ FA_INLINE Exponential<Pack<float, I...>> exponential(const Pack<float, I...>& x,
   return {value, where<V>(abs(r) < 0.5, r * exp2_ratio(r), value - 1.0)};
 }
 
+// Near 1 its error is absolute, and that is all that the built-in formulas need.
 template <int... I>
-FA_INLINE Pack<float, I...> logarithm(const Pack<float, I...>& x,
-                                      const Pack<float, I...>& residue) {
+FA_INLINE Pack<float, I...> log(const Pack<float, I...>& x) {
   using V = Pack<float, I...>;
-  // The unit's own result is too inexact near 1, but it knows zero, infinity and NaN.
-  const V rough = {typename V::Each{}, gpu::approximate_log2(x.lanes[I])...};
-  return where<V>(abs(rough) < INFINITY, finite_logarithm(x, residue), rough);
+  return V{typename V::Each{}, gpu::approximate_log2(x.lanes[I])...} * kLn2;
+}
+
+template <int... I>
+FA_INLINE Pack<float, I...> log1p(const Pack<float, I...>& x) {
+  using V = Pack<float, I...>;
+  return where<V>(abs(x) < 1.0 / 3, x * x * log1p_tail(x) + x, log(x + 1.0));
 }
 
 }  // namespace

@@ -16,9 +16,10 @@ struct Walk {
 // What waits in shared memory while the functor has the registers.
 enum Aside : int { kUpAside, kGradAside, kDxAside };
 
-// The operands of one step. `index` is that of its first element in the results.
+// The operands of one step, and the options that its loop is compiled for. `index` is that of its
+// first element in the results, and `count` is as Vector takes it.
 template <class T>
-struct Step {
+struct Step : Options {
   Vector<T> x, up, grad;
   Cells<Vector<T>> set_aside;  // in a gate's backward pass, by Aside
   int64_t index;
@@ -28,15 +29,14 @@ struct Step {
 enum Operands { kOnlyX, kForward, kBackward };
 
 // Calls `body` with each Step. A warp keeps together, so a step may have no elements.
-template <class T, Operands Which, Skeleton In, class Body>
-FA_INLINE void for_each_step(const Plan& plan, const Walk& walk, Body body) {
+template <class T, Operands Which, Padding Pad, class Body>
+FA_INLINE void for_each_step(const Plan& plan, Options options, const Walk& walk, Body body) {
   using Raw = Vector<T>;
   constexpr int N = T::lanes, kDepth = kQueueBytes / sizeof(Raw) / (Which == kBackward ? 2 : 1);
-  constexpr Padding kPadding = In == Skeleton::kRows ? kPadWithFirst : kPadWithZero;
   const Tiling& tiling = plan.tiling;
-  const bool gated = Which != kOnlyX && plan.has(kGate);
+  const bool gated = Which != kOnlyX && options.has(kGate);
   // Then `x` and `up` are two adjacent vectors, which hold both.
-  const bool alternates = In == Skeleton::kElementwise && plan.has(kAlternates);
+  const bool alternates = options.has(kAlternates);
   Cells<Raw> queue(plan.shared.warp_bytes, 0);
   make_opaque(queue.first);
   const Cells<Raw> up_queue = queue.moved(plan.shared.up_queue);
@@ -51,43 +51,44 @@ FA_INLINE void for_each_step(const Plan& plan, const Walk& walk, Body body) {
   const char* grad =
       Which == kBackward ? start_of(plan.grad, plan.grad_stride, walk.column) : nullptr;
   int unloaded = walk.left;
-  const auto start_loads = [&](uint32_t slot, bool in_main_loop) {
-    const int count = min(unloaded, walk.lanes);
-    if (in_main_loop && Raw::whole(uintptr_t(x) | uintptr_t(up) | uintptr_t(grad), count)) {
-      start_copy(&queue[slot], x);
-      if (Which == kBackward) start_copy(&queue[kDepth + slot], grad);
-      if (gated) start_copy(&up_queue[slot], up);
-    } else {
-      Raw::start_load(queue.address(slot), x, alternates ? 2 * count : count, kPadding);
+  const auto start_loads = [&](uint32_t slot) {
+    if (options.has(kRagged)) {
+      const int count = min(unloaded, walk.lanes), of_x = alternates ? 2 * count : count;
+      Raw::start_ragged_load(queue.address(slot), x, of_x, Pad);
       if (Which == kBackward) {
-        Raw::start_load(queue.address(kDepth + slot), grad, count, kPadWithZero);
+        Raw::start_ragged_load(queue.address(kDepth + slot), grad, count, kPadWithZero);
       }
       if (gated) {
-        Raw::start_load(up_queue.address(slot), up, alternates ? 2 * count - N : count,
-                        kPadWithZero);
+        Raw::start_ragged_load(up_queue.address(slot), up, of_x - alternates * N, kPadWithZero);
       }
+    } else {
+      start_copy(&queue[slot], x, unloaded > 0);
+      if (Which == kBackward) start_copy(&queue[kDepth + slot], grad, unloaded > 0);
+      if (gated) start_copy(&up_queue[slot], up, unloaded > 0);
     }
     end_copy_group();
     x += tiling.x_step, make_opaque(x);
     if (Which == kBackward) grad += tiling.grad_step, make_opaque(grad);
-    if (Which != kOnlyX) up += tiling.up_step, make_opaque(up);
+    if (gated) up += tiling.up_step, make_opaque(up);
     unloaded -= walk.stride;
   };
 #pragma unroll 1
-  for (int slot = 0; slot < kDepth; ++slot) start_loads(slot, false);
+  for (int slot = 0; slot < kDepth; ++slot) start_loads(slot);
 
   int64_t index =
       walk.row * tiling.output_stride + (walk.column << (Which == kBackward && alternates));
   uint32_t slot = 0;
 #pragma unroll 1
-  for (int left = walk.left; __any_sync(~0u, left > 0); left -= walk.stride) {
+  for (int left = walk.left;; left -= walk.stride) {
     wait_for_copies<kDepth - 1>();
-    Step<T> step = {queue[slot],          {}, {}, queue.moved(plan.shared.set_aside), index,
-                    min(left, walk.lanes)};
+    const int count = options.has(kRagged) ? min(left, walk.lanes) : left;
+    Step<T> step = {options, queue[slot], {}, {}, queue.moved(plan.shared.set_aside), index, count};
     if constexpr (Which == kBackward) step.grad = queue[kDepth + slot];
     if (gated) step.up = up_queue[slot];
-    start_loads(slot, true);
+    start_loads(slot);
     slot = (slot + 1) % kDepth;
+    // With the branch here, ptxas cannot put off those loads until after the body.
+    if (!__any_sync(~0u, left > 0)) break;
     if (alternates) {
       const Pair<T> apart = unzip<false, T>({step.x, step.up});
       step.x = apart.first, step.up = apart.second;
@@ -96,6 +97,7 @@ FA_INLINE void for_each_step(const Plan& plan, const Walk& walk, Body body) {
     body(step);
     index += tiling.output_step, make_opaque(index);
   }
+  wait_for_copies<0>();  // Zeros are still on their way.
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // The 16-bit draws of a thread's lanes.
 #pragma once
 #include "call.h"
+#include "cuda/intrinsics.h"
 #include "math/philox.h"
 
 namespace fa::gpu {
@@ -17,9 +18,8 @@ struct Draws {
 
 FA_INLINE Draws draws_of_counter(uint64_t seed, uint32_t stream, uint64_t counter) {
   uint64_t words[4] = {counter, counter >> 32, stream, 0};
-  philox(words, seed, [](uint64_t word, uint32_t factor) {
-    return uint64_t(__umulhi(uint32_t(word), factor)) << 32 | uint32_t(word) * factor;
-  });
+  philox(words, seed,
+         [](uint64_t word, uint32_t factor) { return wide_product(uint32_t(word), factor); });
   return {uint32_t(words[0]) | words[1] << 32, uint32_t(words[2]) | words[3] << 32};
 }
 

@@ -43,7 +43,8 @@ FA_INLINE Tally across_row(const Plan& plan, Pass pass, Tally tally) {
     return *reinterpret_cast<Tally*>(plan.tallies + (2 * size_t(block) + pass) * kTallyBytes);
   };
   if (plan.pass != kEveryPass && plan.pass != pass) {
-    const uint32_t parts = plan.tiling.column_chunks, first = blockIdx.x - blockIdx.x % parts;
+    const uint32_t parts = plan.tiling.column_chunks.value;
+    const uint32_t first = blockIdx.x / plan.tiling.column_chunks * parts;
 #pragma unroll 1
     for (uint32_t part = threadIdx.x; part < parts; part += blockDim.x) {
       tally.join(of_block(first + part));
@@ -55,13 +56,14 @@ FA_INLINE Tally across_row(const Plan& plan, Pass pass, Tally tally) {
 }
 
 template <class Functor, class T, bool Backward>
-__global__ void __launch_bounds__(kThreads, kLeastBlocks<Functor>)
+__global__ void __launch_bounds__(kThreads,
+                                  kLeastBlocks<Functor, Backward || Functor::rows == kRowsScaled>)
     rows(const __grid_constant__ Plan plan) {
   constexpr int N = T::lanes;
-  constexpr Skeleton kIn = Skeleton::kRows;
   using V = typename Vector<T>::V;
   using Row = Statistics<V, Functor::rows>;
   const Tiling& tiling = plan.tiling;
+  const Options options = plan.options.among(kGate | kDropout | kValue | kDup | kRagged);
   const auto runs = [&](Pass pass) { return plan.pass == kEveryPass || plan.pass == pass; };
   const int in_part = (threadIdx.x & ((1 << tiling.vector_bits) - 1)) * N;
   const int64_t column = int64_t(blockIdx.x % tiling.column_chunks) * tiling.column_span + in_part;
@@ -69,7 +71,7 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks<Functor>)
   const int64_t first_row = int64_t(blockIdx.x / tiling.column_chunks) * tiling.row_span +
                             (threadIdx.x >> tiling.vector_bits);
 
-  Evaluator<Functor, T, kIn> evaluator(plan, 0);
+  Evaluator<Functor, T> evaluator(plan, 0);
   TableSums<Functor, V, false> sums(plan);
 
 #pragma unroll 1
@@ -80,7 +82,7 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks<Functor>)
 
     auto extent = Row::Extent::none();
     if (runs(kMeasurePass)) {
-      for_each_step<T, kOnlyX, kIn>(plan, walk, [&](const Step<T>& step) {
+      for_each_step<T, kOnlyX, kPadWithFirst>(plan, options, walk, [&](const Step<T>& step) {
         if (step.count > 0) extent.join(Row::measure(step.x.unpack(), step.count));
       });
     }
@@ -95,11 +97,11 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks<Functor>)
            pass = Pass(pass + 1)) {
         sums.enabled = Functor::max_width && plan.dtable && pass == kFunctorPass;
         if (runs(pass)) {
-          for_each_step<T, kBackward, kIn>(plan, walk, [&](const Step<T>& step) {
+          for_each_step<T, kBackward, kPadWithFirst>(plan, options, walk, [&](const Step<T>& step) {
             if (step.count <= 0) return;
             const V x = step.x.unpack();
             evaluator.backward(
-                step, statistics.map(x), sums, needs_value(plan) && pass == kFunctorPass,
+                step, statistics.map(x), sums, needs_value(step) && pass == kFunctorPass,
                 [&](const V& du) {
                   if (pass == kDxPass) {
                     evaluator.store(plan.dx, step, statistics.dx(x, du));
@@ -113,7 +115,7 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks<Functor>)
         if (plan.dx && pass == kFunctorPass) statistics.settle(across_row(plan, pass, moments));
       }
     } else {
-      for_each_step<T, kForward, kIn>(plan, walk, [&](const Step<T>& step) {
+      for_each_step<T, kForward, kPadWithFirst>(plan, options, walk, [&](const Step<T>& step) {
         if (step.count > 0) evaluator.forward(step, statistics.map(step.x.unpack()));
       });
     }

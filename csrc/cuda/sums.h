@@ -72,9 +72,7 @@ class TableSums {
   // Adds them up over the threads with the same parameters, into `row` if that exists.
   FA_INLINE void write(const Plan& plan, Scalar* row, bool exists) const {
 #pragma unroll
-    for (int j = 0; j != kHeld; ++j) {
-      if (j < plan.width) cells_[j] = held_[j];
-    }
+    for (int j = 0; j != kHeld; ++j) cells_[j] = held_[j];
     write_totals<Scalar>(plan.shared.warp_bytes, plan.shared.table_sums, plan.width,
                          plan.tiling.same_parameters, row, exists ? plan.width : 0);
   }
@@ -98,8 +96,8 @@ struct ColumnSums {
     for (int i = 0; i < V::size; ++i) cells(plan)[i] = 0;
   }
 
-  FA_INLINE static void add(const Plan& plan, const V& values) {
-    if (!plan.has(kOption)) return;
+  FA_INLINE static void add(const Plan& plan, Options options, const V& values) {
+    if (!options.has(kOption)) return;
 #pragma unroll
     for (int i = 0; i < V::size; ++i) cells(plan)[i] += values.lanes[i];
   }

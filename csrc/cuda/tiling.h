@@ -124,7 +124,7 @@ Grid tile_elementwise(Plan& plan, const Kernel& kernel) {
   const int lanes = kernel.lanes;
   const int64_t row_size = plan.channels * plan.inner;
   const bool by_column = plan.inner == 1 && (plan.per_channel || plan.dx_sums || plan.dup_sums);
-  if (by_column && plan.per_channel && lanes > 1) plan.options |= kTransposed;
+  if (by_column && plan.per_channel && lanes > 1) plan.options.bits |= kTransposed;
   const int most_threads = divide_shared_memory(plan, lanes);
 
   tiling.segment_length = by_column ? lanes : plan.per_channel ? plan.inner : row_size;
@@ -168,7 +168,8 @@ Grid tile_elementwise(Plan& plan, const Kernel& kernel) {
 
   const int64_t column_chunks = ceil_div(tiling.segment_length, tiling.column_span);
   const int64_t chunks = column_chunks * ceil_div(plan.outer, tiling.row_span);
-  tiling.segment_blocks = uint32_t(segment_blocks), tiling.column_chunks = uint32_t(column_chunks);
+  tiling.segment_blocks = Divisor::of(segment_blocks);
+  tiling.column_chunks = Divisor::of(column_chunks);
   return {segment_blocks * chunks, chunks, threads};
 }
 
@@ -190,18 +191,19 @@ Grid tile_rows(Plan& plan, const Kernel& kernel) {
   set_steps(plan, 0);
   const int64_t along = steps_of_a_part(ceil_div(plan.inner, tiling.column_step), plan.outer);
   tiling.column_span = tiling.column_step * int(along);
-  tiling.column_chunks = uint32_t(ceil_div(plan.inner, tiling.column_span));
+  tiling.column_chunks = Divisor::of(ceil_div(plan.inner, tiling.column_span));
 
   tiling.row_step = threads >> tiling.vector_bits;
   const int sums = plan.dtable ? plan.width : 0;
   const double down = std::ceil(workspace_steps(plan, sums, tiling.row_step * plan.inner));
   tiling.row_span = tiling.row_step * std::max(int(down), 1);
-  const int64_t blocks = ceil_div(plan.outer, tiling.row_span) * tiling.column_chunks;
+  const int64_t blocks = ceil_div(plan.outer, tiling.row_span) * tiling.column_chunks.value;
   return {blocks, blocks, threads};
 }
 
 // A thread takes one vector of the output.
 Grid tile_maxout(Plan& plan, const Kernel& kernel) {
+  plan.tiling.segment_length = plan.inner;
   plan.tiling.segments = ceil_div(plan.inner, kernel.lanes);
   return {ceil_div(plan.outer * plan.tiling.segments, kThreads), 1, kThreads};
 }
@@ -216,12 +218,26 @@ uint32_t options_of(const Call& call) {
          bit(call.clamped && call.clamp.activation_max < INFINITY, kLimitsActivation);
 }
 
+bool is_ragged(const Plan& plan, int lanes) {
+  // Where they alternate, up and dup are moved with x and dx.
+  const bool apart = !plan.has(kAlternates);
+  const uintptr_t addresses = uintptr_t(plan.x) | uintptr_t(plan.grad) | uintptr_t(plan.value) |
+                              uintptr_t(plan.dx) |
+                              apart * (uintptr_t(plan.up) | uintptr_t(plan.dup));
+  const int64_t strides =
+      plan.x_stride | (plan.up ? plan.up_stride : 0) | (plan.grad ? plan.grad_stride : 0);
+  const int64_t lengths =
+      plan.channels * plan.inner | plan.tiling.segment_length | (plan.outer > 1 ? strides : 0);
+  return addresses % (lanes * element_size(plan.dtype)) || lengths % lanes;
+}
+
 // Fills in the options, the tiling, and the sums but for where their partials go.
 Grid tile(Plan& plan, const Kernel& kernel) {
-  plan.options = options_of(plan);
+  plan.options = {options_of(plan)};
   const Grid grid = kernel.skeleton == Skeleton::kMaxout ? tile_maxout(plan, kernel)
                     : kernel.skeleton == Skeleton::kRows ? tile_rows(plan, kernel)
                                                          : tile_elementwise(plan, kernel);
+  if (is_ragged(plan, kernel.lanes)) plan.options.bits |= kRagged;
   if (plan.dtable) {
     plan.sums[kTableSum] = plan.per_channel
                                ? Sum{plan.dtable, nullptr, plan.channels * plan.width, grid.chunks}

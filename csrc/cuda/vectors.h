@@ -84,11 +84,11 @@ struct alignas(T::lanes * sizeof(typename T::Bits)) Vector {
   }
 
   // To an address in shared memory. It has arrived once the thread has waited for its copies.
-  __device__ __noinline__ static void start_load(uint32_t address, const void* from, int count,
-                                                 Padding padding) {
+  __device__ __noinline__ static void start_ragged_load(uint32_t address, const void* from,
+                                                        int count, Padding padding) {
     Vector* const to = shared_at<Vector>(address);
     if (whole(uintptr_t(from), count)) {
-      start_copy(to, from);
+      start_copy(to, from, true);
     } else {
       *to = count > 0 ? load_singly(static_cast<const Bits*>(from), count, padding) : Vector{};
     }
@@ -108,11 +108,12 @@ struct alignas(T::lanes * sizeof(typename T::Bits)) Vector {
     return vector;
   }
 
-  FA_INLINE static void store(Bits* to, const Vector& vector, int count) {
-    if (whole(uintptr_t(to), count)) {
-      *reinterpret_cast<Access*>(to) = __builtin_bit_cast(Access, vector);
-    } else if constexpr (N > 1) {
-      if (count > 0) store_singly(to, vector, count);
+  // `ragged` is as kRagged.
+  FA_INLINE static void store(Bits* to, const Vector& vector, int count, bool ragged) {
+    if (N > 1 && ragged) {
+      store_ragged(to, vector, count);
+    } else if (count > 0) {
+      store_whole(to, vector);
     }
   }
 
@@ -130,8 +131,13 @@ struct alignas(T::lanes * sizeof(typename T::Bits)) Vector {
     return vector;
   }
 
-  __device__ __noinline__ static void store_singly(Bits* to, Vector vector, int count) {
+  FA_INLINE static void store_whole(Bits* to, const Vector& vector) {
+    *reinterpret_cast<Access*>(to) = __builtin_bit_cast(Access, vector);
+  }
+
+  __device__ __noinline__ static void store_ragged(Bits* to, Vector vector, int count) {
     __builtin_assume(__isGlobal(to));
+    if (whole(uintptr_t(to), count)) return store_whole(to, vector);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       if (i < count) to[i] = Bits(vector.words[i * kWords / N] >> shift(i));

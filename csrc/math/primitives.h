@@ -169,6 +169,13 @@ FA_INLINE V precise_exp(const V& x) {
   }
 }
 
+// (ln(1 + f) - f) / f^2, for abs f up to 1/3.
+template <class V>
+FA_INLINE V log1p_tail(const V& f) {
+  return polynomial(f, -0.499999613, 0.333367348, -0.250063211, 0.198181748, -0.164408252,
+                    0.169905216, -0.152667403);
+}
+
 // ln(x + residue), where `residue` is what rounding took from x, a positive normal number.
 template <class V>
 FA_INLINE V finite_logarithm(const V& x, const V& residue) {
@@ -177,9 +184,7 @@ FA_INLINE V finite_logarithm(const V& x, const V& residue) {
   const auto shifted = to_bits(x) + (kOne - kTwoThirds);
   const V exponent = from_bits<V>((shifted >> 23) + 0x4b400000u) - (kRounder + 127);
   const V f = from_bits<V>((shifted & 0x7fffffu) + kTwoThirds) - 1.0;
-  const V tail = polynomial(f, -0.499999613, 0.333367348, -0.250063211, 0.198181748, -0.164408252,
-                            0.169905216, -0.152667403);
-  return exponent * kLn2 + (f * f * tail + (f + residue));
+  return exponent * kLn2 + (f * f * log1p_tail(f) + (f + residue));
 }
 
 template <class V>

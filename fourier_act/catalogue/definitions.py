@@ -182,10 +182,11 @@ def abs_relu(x: Value) -> Value:
     return maximum(x, 0)
 
 
-def _log1p_of_product(rate: Value, x: Value) -> Value:
-    """ln(1 + rate x), also where the product overflows."""
+def _log1p_of_product(rate: Value, x: Value, near_zero: bool = True) -> Value:
+    """ln(1 + rate x), also where the product overflows. A GPU pays for accuracy `near_zero`."""
     huge = rate * x > 1e37
-    return log1p(where(huge, 2.0**-64 * rate, rate) * x) + where(huge, _LOG_2_TO_THE_64, 0)
+    product = where(huge, 2.0**-64 * rate, rate) * x
+    return (log1p(product) if near_zero else log(1 + product)) + where(huge, _LOG_2_TO_THE_64, 0)
 
 
 def _nl_relu_slope(x: Value, beta: Value) -> Value:
@@ -358,13 +359,17 @@ class _SoftExp:
         size = where(self.rising, alpha, -alpha)
         self.rate = where(abs(alpha) < SMALLEST_NORMAL, 0, abs(alpha)) if is_symbol(x) else size
         self.z = self.rate * self.shifted
-        self.floored = 1 + self.z <= _SOFTEXP_FLOOR
-        # Here dividing by the rate cancels in the gradient, so a series takes over.
-        self.near = abs(self.z) < where(alpha < 0, 0.25, 0.5)
+        self.floored = self.z < _SOFTEXP_FLOOR - 1
+        # Here dividing by the rate cancels in the gradient, so a series takes over. In float32 it
+        # reaches further on the falling side, where a GPU's logarithm is less exact.
+        wider = abs(self.z - where(alpha < 0, 0.125, 0))
+        self.near = by_precision(wider, abs(self.z) * where(alpha < 0, 2, 1)) < 0.5
 
-    def curve(self) -> Value:
-        falling = where(self.floored, _LOG_OF_FLOOR, _log1p_of_product(self.rate, self.shifted))
-        return where(self.rising, expm1(self.z), falling) / self.rate
+    def curve(self, near_zero: bool = True) -> Value:
+        logarithm = _log1p_of_product(self.rate, self.shifted, near_zero)
+        falling = where(self.floored, _LOG_OF_FLOOR, logarithm)
+        rising = expm1(self.z) if near_zero else exp(self.z) - 1
+        return where(self.rising, rising, falling) / self.rate
 
     def curve_for_autograd(self) -> Value:
         """No branch that is not taken overflows, or divides by 0."""
@@ -383,10 +388,10 @@ def _softexp_slopes(x: Value, alpha: Value) -> tuple[Value, Value]:
     slope = where(rising, exp(z), where(parts.floored, 0, 1 / (1 + z)))
     # The curve's derivative in the rate. The series are the slopes of g(z) / z.
     r = z / (2 + z)
-    tail = r * _series(r * r, _ATANH_RATIO[1:], 3)
+    tail = r * _series(r * r, _ATANH_RATIO[1:], 4)
     falling = -(slope + tail / (2 + z)) / (2 + z)
     series = where(rising, _series(z, _EXPM1_RATIO_SLOPE, 7), falling)
-    direct = (shifted * slope - parts.curve()) / parts.rate
+    direct = (shifted * slope - parts.curve(near_zero=False)) / parts.rate
     by_rate = where(parts.near, shifted * series * shifted, direct)
     return slope, where(rising, 1, slope) + where(rising, 1, -1) * by_rate
 
@@ -399,11 +404,10 @@ def softexp(x: Value, alpha: Value) -> Value:
     -ln(max(1 - alpha (x + alpha), 1e-6)) / alpha.
     """
     parts = _SoftExp(x, alpha)
+    offset = where(parts.rising, alpha, 0)
     if is_symbol(x):
-        curve = where(abs(parts.z) < 1e-18, parts.shifted, parts.curve())
-    else:
-        curve = parts.curve_for_autograd()
-    return curve + where(parts.rising, alpha, 0)
+        return where(abs(parts.z) < 1e-18, x + alpha, parts.curve() + offset)
+    return parts.curve_for_autograd() + offset
 
 
 def _elish_slope(x: Value) -> Value:

@@ -1,7 +1,6 @@
 """The CUDA library's PTX and host code, on the interpreter, against the reference backend."""
 
 import math
-import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -14,7 +13,6 @@ from ptx import cuda_backend
 from ptx.device import DEVICE
 from support.backends import Target, required
 from support.kernels import assert_close, assert_matches_reference, results
-from support.paths import ROOT
 
 from fourier_act import backends
 from fourier_act.contract.formulas import needs_seed, philox, signature
@@ -28,10 +26,6 @@ from fourier_act.contract.op import (
     Op,
     Wanted,
 )
-
-sys.path.append(str(ROOT))  # bench is not installed
-
-from bench import cuda_code
 
 pytestmark = pytest.mark.slow
 
@@ -207,24 +201,15 @@ def test_clamped_and_interleaved_gates(gpu, op, dtype, data):
     check(gpu, op, x, table, None, operand((rows, width), dtype), wanted)
 
 
-@pytest.mark.parametrize("dtype", DTYPES[1:3], ids=str)
-@pytest.mark.parametrize(
-    ("op", "gated", "per_channel", "column_sums"),
-    [(FOURIER, 0, 0, 0), (FOURIER, 1, 1, 1), (FOURIER_64, 0, 1, 0), (SCALED, 0, 0, 0)],
-)
-def test_the_machine_code_table_knows_the_blocks(
-    gpu, launches, op, gated, per_channel, column_sums, dtype
-):
-    x, table = operand((256, 8), dtype), table_for(op, dtype, *[8] * per_channel)
-    wanted = Wanted(True, True, gated, False, column_sums, gated and column_sums)
-    results(gpu, op, x, table, x if gated else None, None, x, wanted)
-    options = cuda_code.Options(table.shape[-1], gated, per_channel, column_sums)
-    for direction, (_, *block) in zip(["forward", "backward"], launches, strict=False):
-        kernel = cuda_code.Kernel("elementwise", "", direction, 16 // dtype.itemsize, 0, 0, 0, {})
-        # A small shared call needs fewer threads, but each has the same bytes.
-        threads, shared_bytes = kernel.block(options)
-        assert block[1] * threads == shared_bytes * block[0]
-        assert block[0] == threads or not per_channel
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("op", [*OPS[:2], OPS[3], *OPS[-3:]], ids=lambda op: op.functor)
+@pytest.mark.parametrize("per_channel", [False, True], ids=["shared", "per-channel"])
+def test_the_loops_of_plain_calls(gpu, op, dtype, per_channel):
+    """Each vector is whole or absent, and some threads run out before the rest of their warp."""
+    x, grad = operand((37, 72), dtype, "halved"), operand((37, 72), dtype)
+    table = table_for(op, dtype, *[72] * per_channel)
+    for wanted in Wanted(True, table is not None), Wanted(dx=True):
+        check(gpu, op, x, table, None, grad, wanted)
 
 
 @pytest.mark.parametrize("op", [FOURIER, SCALED], ids=["elementwise", "rows"])
@@ -312,9 +297,10 @@ def test_offsets_past_32_bits(gpu, op, rows, tmp_path):
     assert_close("output", output[-1, -tail:], exact, ERROR[x.dtype])
 
 
-def test_a_table_wider_than_the_functor_is_refused(gpu):
+@pytest.mark.parametrize("width", [4, 40])
+def test_a_table_of_another_width_than_the_functor_is_refused(gpu, width):
     with pytest.raises(RuntimeError, match="no kernel fits"):
-        gpu.forward(FOURIER, torch.zeros(8), torch.zeros(40), None, None)
+        gpu.forward(FOURIER, torch.zeros(8), torch.zeros(width), None, None)
 
 
 @pytest.fixture

@@ -8,6 +8,8 @@ from support import inputs
 from support.cases import CASES, DTYPES, pick, variant
 from support.exact import assert_within, check, expect, run, tamed
 
+pytestmark = pytest.mark.both_roundings
+
 # Each has a pole or overflows in the range. A gradient that sums those elements has no bound.
 UNBOUNDED = pick("mpelu:alpha=-1.5,beta=-0.2", "softexp:alpha=0.3", "raf:version=N")
 

@@ -92,6 +92,7 @@ def assert_right_far_out(case, found, bounds, x):
 
 @pytest.mark.parametrize("dtype", FAR_DTYPES, ids=str)
 @pytest.mark.parametrize("case", FAR_CASES, ids=str)
+@pytest.mark.both_roundings
 def test_values_and_gradients_far_out(kernels, case, dtype):
     module, x, grad, bounds = far_problem(case, dtype, kernels.device)
     assert_right_far_out(case, run(module, x, grad), bounds, x)
@@ -145,6 +146,7 @@ def test_an_exponential_that_overflows_early_gives_an_infinity_of_the_right_sign
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize(("harmonics", "omega"), [(1, 1.0), (2, 1.0), (3, 0.3), (64, 1.0)])
+@pytest.mark.both_roundings
 def test_the_fourier_series_is_bounded_at_any_finite_angle(kernels, harmonics, omega, dtype):
     """One harmonic alone is the worst case, since it reaches the bound."""
     sizes = torch.finfo(dtype).max ** torch.linspace(0, 0.999, 511, dtype=torch.float64)

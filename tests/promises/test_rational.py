@@ -170,6 +170,7 @@ def check_random_coefficients(results, version, device, examples):
 
 @pytest.mark.slow
 @each_version
+@pytest.mark.both_roundings
 def test_the_bounds_hold_for_random_coefficients(kernels, version):
     check_random_coefficients(run, version, kernels.device, 4 if kernels.interpreted else 40)
 

@@ -9,6 +9,8 @@ from support.exact import array, expect, run
 
 import fourier_act as fa
 
+pytestmark = pytest.mark.both_roundings
+
 RELATIVE_ERROR = 1e-3
 LOWER_TAILS = {
     "gelu": lambda x: x * mpmath.ncdf(x),

@@ -1,6 +1,7 @@
 """Runs the compiled PTX of both GPU backends on the CPU, and checks it as a sanitizer would.
 
     syntax.py, opcodes.py, assembler.py   turn the text of a kernel into instructions
+    fusion.py                             fuses them as ptxas may, unless `DEVICE.fuses` is off
     machine/, machine.py                  run them, a warp at a time
     device.py                             is the GPU that the backends launch on
     cuda_backend.py, runtime.cpp          put the CUDA library's own host code on it
@@ -19,6 +20,6 @@ These raise `Fault`:
 - an undefined value that decides an address or a guard, or that is stored to global memory;
 - a result that is left partly unwritten, and a block that does not end.
 
-It does not see what ptxas does to the PTX, such as fusing a multiplication with an addition. Nor
-does it see a global store that races with an earlier load, or anything about time.
+It does not see what else ptxas does to the PTX, a global store that races with an earlier load, or
+anything about time.
 """

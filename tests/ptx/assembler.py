@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy
 
-from ptx import machine
+from ptx import fusion, machine
 from ptx.opcodes import decode
 from ptx.syntax import Unsupported, Variable
 
@@ -51,8 +51,9 @@ class Kernel:
     thread_counts: range = range(1, 1025)
 
 
-def assemble(module, name):
-    return _Assembler(module, name).kernel
+def assemble(module, name, fuses):
+    """With `fuses`, as fusion.py says."""
+    return _Assembler(module, name, fuses).kernel
 
 
 @dataclass
@@ -77,8 +78,8 @@ class _Scope:
 
 
 class _Assembler:
-    def __init__(self, module, name):
-        self.module, self.kernel = module, Kernel(name)
+    def __init__(self, module, name, fuses):
+        self.module, self.kernel, self.fuses = module, Kernel(name), fuses
         self.everywhere = {name: index for index, name in enumerate(SPECIAL_REGISTERS)}
         # A call's arguments are each thread's own, so they are kept in local memory.
         self.call_arguments = set()
@@ -105,7 +106,8 @@ class _Assembler:
     def _function(self, function, names):
         """`ret` is a jump to the end."""
         scopes = [_Scope(names)]
-        for statement in [*function.statements, "return:", "}"]:
+        statements = fusion.fused(function.statements) if self.fuses else function.statements
+        for statement in [*statements, "return:", "}"]:
             if statement == "{":
                 scopes.append(_Scope(names))
             elif statement == "}":

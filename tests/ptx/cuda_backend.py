@@ -28,7 +28,7 @@ from ptx.syntax import Module
 NEWEST_ARCHITECTURE = 90  # Later ones have instructions that the interpreter lacks.
 
 
-def _cuobjdump():
+def cuobjdump():
     triton = importlib.util.find_spec("triton")
     bundled = Path(triton.origin).parent / "backends/nvidia/bin" if triton else ""
     if tool := shutil.which("cuobjdump") or shutil.which("cuobjdump", path=bundled):
@@ -39,7 +39,7 @@ def _cuobjdump():
 def _embedded_ptx(library):
     """The text of each module, for the newest architecture that the interpreter runs."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [_cuobjdump(), "--extract-ptx", "all", library]
+        command = [cuobjdump(), "--extract-ptx", "all", library]
         subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
         numbers = {p: int(re.search(r"sm_(\d+)", p.name)[1]) for p in Path(folder).iterdir()}
         usable = [number for number in numbers.values() if number <= NEWEST_ARCHITECTURE]
@@ -67,14 +67,10 @@ class Library:
         self.module = importlib.util.module_from_spec(specification)
         self._runtime = ctypes.CDLL(str(path))
         modules = map(Module, _embedded_ptx(installed))
-        self._modules = {name: module for module in modules for name in module.entries}
-        self.assembled = {}
-        DEVICE.connect(self._runtime, self._kernel)
-
-    def _kernel(self, name):
-        if name not in self.assembled:
-            self.assembled[name] = assemble(self._modules[name], name)
-        return self.assembled[name]
+        owners = {name: module for module in modules for name in module.entries}
+        DEVICE.connect(
+            self._runtime, cache(lambda name, fuses: assemble(owners[name], name, fuses))
+        )
 
     @contextmanager
     def failing(self, message):

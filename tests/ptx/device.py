@@ -70,6 +70,7 @@ class Device:
     reversed = False  # the order of blocks and of warps
     last_blocks = None  # If set, only so many blocks at the end of a grid run.
     error_seed = 0  # Its last bit turns each approximation's error the other way.
+    fuses = True  # a `mul` with an `add`, wherever ptxas may
     patience = 10**8  # the warp instructions after which a block counts as hung
 
     def __init__(self):
@@ -131,7 +132,7 @@ class Device:
         def launch(pointer):
             try:
                 request = pointer.contents
-                kernel = kernel_named(request.kernel.decode())
+                kernel = kernel_named(request.kernel.decode(), self.fuses)
                 sizes = [size for _, size in kernel.parameters]
                 arguments = map(ctypes.string_at, request.arguments[: len(sizes)], sizes)
                 self.record.streams.append(request.stream)

@@ -43,7 +43,7 @@ def run(body, inputs=None, threads=64, blocks=1, before="", shared_bytes=0):
     """Each thread's output, as four int32. Its input is eight, which count up unless given."""
     with required(Target("cpu")):
         machine.library()
-    kernel = assemble(Module(TEMPLATE.format(body=body, before=before)), "test")
+    kernel = assemble(Module(TEMPLATE.format(body=body, before=before)), "test", DEVICE.fuses)
     if inputs is None:
         inputs = torch.arange(8 * threads * blocks, dtype=torch.int32)
     output = torch.empty(threads * blocks, 4, dtype=torch.int32)

@@ -236,6 +236,27 @@ def test_every_16_bit_number_converts_as_in_pytorch(name, dtype):
         torch.testing.assert_close(found, x.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
+# With a = 1 + 2^-12, rounding takes 2^-24 from a a. %r0 holds a, and %r1 that square, rounded.
+SUMS_OF_PRODUCTS = {
+    "mul.f32 %r2, %r0, %r0; sub.f32 %r3, %r2, %r1;": 1,
+    "mul.f32 %r2, %r0, %r0; sub.f32 %r3, %r1, %r2;": -1,
+    "mul.f32 %r2, %r0, %r0; neg.f32 %r4, %r2; mov.b32 %r5, %r4; add.f32 %r3, %r1, %r5;": -1,
+    "mul.f32 %r2, %r0, %r0; mov.b32 %r0, 0; sub.f32 %r3, %r2, %r1;": 1,
+    "mul.f32 %r2, %r0, %r0; mov.b32 %r2, %r1; sub.f32 %r3, %r2, %r1;": 0,
+    "mul.rn.f32 %r2, %r0, %r0; sub.f32 %r3, %r2, %r1;": 0,
+    "mul.f32 %r2, %r0, %r0; sub.rn.f32 %r3, %r2, %r1;": 0,
+}
+
+
+@pytest.mark.parametrize("fuses", [False, True])
+@pytest.mark.parametrize("statements", SUMS_OF_PRODUCTS)
+def test_a_product_is_fused_with_a_sum_unless_either_names_a_rounding(statements, fuses):
+    given = f"mov.b32 %r0, {f32(1 + 2**-12)}; mov.b32 %r1, {f32(1 + 2**-11)};"
+    with DEVICE.set(fuses=fuses):
+        found, _ = evaluate(f"{given} {statements}", "%r3")
+    assert found == f32(SUMS_OF_PRODUCTS[statements] * fuses * 2**-24)
+
+
 def ulps(count):
     return lambda x, exact: count * 2.0 ** (exact.frexp().exponent - 24).double()
 

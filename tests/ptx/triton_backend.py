@@ -23,10 +23,10 @@ MOST_SHARED_BYTES = 227 * 1024  # as driver.cpp says. Triton asks for all of it.
 
 
 @cache
-def _kernel_of(text):
+def _kernel_of(text, fuses):
     module = Module(text)
     [name] = module.entries
-    return assemble(module, name)
+    return assemble(module, name, fuses)
 
 
 @cache

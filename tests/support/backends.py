@@ -12,6 +12,7 @@ import pytest
 import torch
 from ptx import cuda_backend, triton_backend
 from ptx.build import Missing
+from ptx.device import DEVICE
 
 import fourier_act as fa
 from fourier_act import backends
@@ -29,6 +30,7 @@ TRITON_ON_PTX = not HAS_GPU and os.environ.get("TRITON_INTERPRET") == "0"
 class Target(NamedTuple):
     name: str
     instruction_set: str | None = None
+    unfused: bool = False  # On the PTX interpreter, each product is rounded before it is added.
 
     @property
     def device(self):
@@ -45,7 +47,7 @@ class Target(NamedTuple):
         return self.name in ("triton", "cuda") and not HAS_GPU
 
     def __str__(self):
-        return f"{self.name}.{self.instruction_set}" if self.instruction_set else self.name
+        return ".".join(filter(None, [self.name, self.instruction_set, "unfused" * self.unfused]))
 
 
 def each_backend():
@@ -63,6 +65,11 @@ def each_set_of_kernels():
         return each_backend()  # whose CPU tests fail, and say why
     others = [target for target in each_backend() if target.name != "cpu"]
     return others + [Target("cpu", name) for name in names]
+
+
+def each_unfused_backend():
+    on_ptx = {"cuda": not HAS_GPU, "triton": TRITON_ON_PTX}
+    return [Target(name, unfused=True) for name in on_ptx if on_ptx[name]]
 
 
 @contextmanager
@@ -87,6 +94,7 @@ def running_on(target):
         stack.enter_context(loaded(target))
         stack.enter_context(fa.use_backend(target.name))
         stack.enter_context(forgetting_calls())
+        stack.enter_context(DEVICE.set(fuses=not target.unfused))
         if target.instruction_set:
             from fourier_act.backends import cpu
 
