@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import pytest
 import torch
+from torch._functorch import config as functorch
 
 import fourier_act as fa
 from bench import machine, models
@@ -15,6 +16,8 @@ from bench.results import Outcome, Report, Table, Target, digits, megabytes, mem
 
 SECONDS, FEWEST_ROUNDS = 4.0, 5
 ON_DEFAULT_PRODUCTS = f"{PATCHED}, {DEFAULT_PRODUCTS}"
+BUDGET = 0.5  # the share of a compiled block's activations that it may keep
+ON_A_BUDGET = f"{compiled(UNPATCHED)}, memory budget {BUDGET}"
 
 
 class Job(NamedTuple):
@@ -53,6 +56,12 @@ class BlockwiseCompiled(Contender):
         return self.module
 
 
+def _inductor_on_a_budget(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    """As a backend of its own, it shares no graph with the form that has no budget."""
+    with functorch.patch(activation_memory_budget=BUDGET):
+        return torch._inductor.compile(graph, inputs)
+
+
 def build(job: Job, dtype: torch.dtype) -> Case:
     task = models.load(job.model, dtype)
     inputs = models.batch(job.model, task, job.batch, job.tokens)
@@ -67,16 +76,21 @@ def build(job: Job, dtype: torch.dtype) -> Case:
         module = models.in_form(form, task)
         return kind(name or form, module, "same", backend, optimizer=optimizer, **more)
 
+    def compiling(form: str, name: str, compiler: Any) -> Any:
+        made = contender(form, name, BlockwiseCompiled, compiled=True)
+        for block in models.repeated_blocks(made.module):
+            block.compile(fullgraph=True, dynamic=False, backend=compiler)
+        return made
+
     contenders = [contender(UNPATCHED), contender(PATCHED)]
     if machine.takes_onednn(dtype):
         contenders.append(contender(PATCHED, ON_DEFAULT_PRODUCTS, default_products=True))
     if job.trains:
         contenders += map(contender, (RECOMPUTING, CHECKPOINTED, checkpointed(PATCHED)))
-    forms = (UNPATCHED, PATCHED) if job.model == VIT else (UNPATCHED,) * job.trains
-    for form in forms:
-        contenders.append(contender(form, compiled(form), BlockwiseCompiled, compiled=True))
-        for block in models.repeated_blocks(contenders[-1].module):
-            block.compile(fullgraph=True, dynamic=False)
+    for form in (UNPATCHED, PATCHED) if job.model == VIT else (UNPATCHED,) * job.trains:
+        contenders.append(compiling(form, compiled(form), "inductor"))
+    if job.work == "LoRA":
+        contenders.append(compiling(UNPATCHED, ON_A_BUDGET, _inductor_on_a_budget))
     one = torch.ones((), device=machine.DEVICE, dtype=dtype)
     return Case(contenders, inputs, one, dtype, 1, whole_model=True, fewest_rounds=FEWEST_ROUNDS)
 

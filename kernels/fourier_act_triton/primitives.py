@@ -11,7 +11,6 @@ from fourier_act_triton.runtime import device_function, fast_reciprocal
 PI = tl.constexpr(3.141592653589793)
 # Adding this rounds a float32 to a whole number, which the low bits of the sum then hold.
 ROUNDER = tl.constexpr(1.5 * 2**23)
-TWO_THIRDS = tl.constexpr(0x3F2AAAAB)  # its bits in float32
 
 
 @device_function
@@ -113,23 +112,7 @@ def log(x: tl.tensor) -> tl.tensor:
 def log1p(x: tl.tensor) -> tl.tensor:
     total = x + 1.0
     # What rounding took from the sum. Above 1 it no longer matters.
-    residue = tl.where(x < 1.0, x - (total - 1.0), 0.0)
-    if x.dtype.is_fp64():
-        found = tl.log(total) + residue
-    else:
-        # total = 2^exponent (1 + f), with abs f at most 1/3. Unlike `log`, it gets no subnormal.
-        above = total.to(tl.int32, bitcast=True) - TWO_THIRDS
-        f = ((above & 0x7FFFFF) + TWO_THIRDS).to(tl.float32, bitcast=True) - 1.0
-        tail = polynomial(
-            f,
-            (-0.499999613, 0.333367348, -0.250063211, 0.198181748,
-             -0.164408252, 0.169905216, -0.152667403),
-        )  # fmt: skip
-        found = (above >> 23).to(tl.float32) * 0.6931471805599453 + (f * f * tail + (f + residue))
-        # At 0, below it and at infinity, that is -infinity, NaN and infinity.
-        beyond = tl.where(total < 0.0, float("nan"), x * float("inf"))
-        found = tl.where((total > 0.0) & (total < float("inf")), found, beyond)
-    return found
+    return tl.log(total) + tl.where(x < 1.0, x - (total - 1.0), 0.0)
 
 
 @device_function
