@@ -19,8 +19,7 @@ _AS_A_NAME = str.maketrans(".-+", "_mp")
 def declare(module: nn.Module, omega: float, device: torch.device) -> None:
     """Give the module both buffers, in place of any for another omega."""
     buffers = private.buffers(module)
-    buffers["omega"] = None  # or register_buffer would refuse the name of an attribute
-    module.register_buffer("omega", None, persistent=False)
+    buffers["omega"] = None  # register_buffer would refuse the name of an attribute
     marks = [name for name in buffers if name.startswith(_MARK)]
     for name in marks:
         delattr(module, name)

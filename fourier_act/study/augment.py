@@ -54,7 +54,7 @@ def affine(batch: Tensor, noise: Tensor, amount: float = 0.1) -> Tensor:
 def erase(batch: Tensor, recipe: Recipe, noise: Tensor) -> None:
     """In some images of a normalised batch, set a rectangle to the mean colour."""
     if recipe.erasing:
-        erasing = RandomErasing(recipe.erasing)
+        erasing = RandomErasing(recipe.erasing, device=batch.device)
         for image, number in zip(batch, noise[:, _ERASING].tolist(), strict=True):
             with _seeded(number):
                 erasing(image)

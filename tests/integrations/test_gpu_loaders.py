@@ -175,3 +175,12 @@ def test_the_scale_that_flux_gives_lora_for_one_call():
         trained = [parameter for parameter in each.parameters() if parameter.requires_grad]
         found.append(torch.autograd.grad(output.square().sum(), trained, materialize_grads=True))
     assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("omega", [1, 2])
+def test_a_curve_can_be_offloaded_with_its_buffers(omega, tmp_path):
+    model = nn.Sequential(nn.Linear(4, 4), fa.FourierActivation(omega=omega))
+    expected = model(x := torch.randn(2, 4))
+    places = {"0": "cpu", "1": "disk"}
+    accelerate.dispatch_model(model, places, offload_dir=tmp_path, offload_buffers=True)
+    assert torch.equal(model(x), expected)
