@@ -68,9 +68,8 @@ class Library:
         self._runtime = ctypes.CDLL(str(path))
         modules = map(Module, _embedded_ptx(installed))
         owners = {name: module for module in modules for name in module.entries}
-        DEVICE.connect(
-            self._runtime, cache(lambda name, fuses: assemble(owners[name], name, fuses))
-        )
+        self.assembled = cache(lambda name, fuses: assemble(owners[name], name, fuses))
+        DEVICE.connect(self._runtime, lambda name, fuses: self.assembled(name, fuses))
 
     @contextmanager
     def failing(self, message):

@@ -210,7 +210,7 @@ def test_a_fault_planted_in_the_real_kernels_reaches_the_caller(pattern, replace
         backend.backward(*arguments)
         with (
             mock.patch.object(Module, "function", damaged),
-            mock.patch.object(library, "assembled", {}),
+            mock.patch.object(library, "assembled", library.assembled.__wrapped__),
             pytest.raises(Fault, match=fault),
         ):
             backend.backward(*arguments)
