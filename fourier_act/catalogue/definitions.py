@@ -404,10 +404,9 @@ def softexp(x: Value, alpha: Value) -> Value:
     -ln(max(1 - alpha (x + alpha), 1e-6)) / alpha.
     """
     parts = _SoftExp(x, alpha)
-    offset = where(parts.rising, alpha, 0)
     if is_symbol(x):
-        return where(abs(parts.z) < 1e-18, x + alpha, parts.curve() + offset)
-    return parts.curve_for_autograd() + offset
+        return where(abs(parts.z) < 1e-18, x + alpha, parts.curve() + maximum(alpha, 0))
+    return parts.curve_for_autograd() + where(parts.rising, alpha, 0)
 
 
 def _elish_slope(x: Value) -> Value:
